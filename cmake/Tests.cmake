@@ -1,0 +1,33 @@
+# Targets that are built only when asked for: our C++ tests, Caffe's own, the
+# layer benchmark, and a compile of the CUDA kernels that needs no GPU library.
+find_package(GTest REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+add_executable(unit_tests EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(unit_tests PRIVATE caffe GTest::gtest)
+target_compile_options(unit_tests PRIVATE -O0)
+add_test(NAME unit_tests COMMAND unit_tests)
+
+# Caffe's tests are written for the GoogleTest that Caffe carries.
+file(GLOB sources ${CAFFE_ROOT}/src/caffe/test/*.cpp)
+if(WITH_GPU)
+  list(APPEND sources ${CAFFE_ROOT}/src/caffe/test/test_im2col_kernel.cu)
+endif()
+add_executable(caffe_tests EXCLUDE_FROM_ALL ${sources}
+  ${CAFFE_ROOT}/src/gtest/gtest-all.cpp)
+target_include_directories(caffe_tests PRIVATE ${CAFFE_ROOT}/src)
+target_link_libraries(caffe_tests PRIVATE caffe)
+target_compile_options(caffe_tests PRIVATE -O0 -w)
+target_compile_definitions(caffe_tests PRIVATE GTEST_HAS_TR1_TUPLE=0)
+
+add_library(layer_step MODULE EXCLUDE_FROM_ALL benchmarks/layer_step.cpp)
+target_link_libraries(layer_step PRIVATE caffe)
+
+if(CMAKE_CUDA_COMPILER)
+  enable_cuda()
+  add_library(cuda_kernels OBJECT EXCLUDE_FROM_ALL src/centerloss/gpu.cu)
+  target_include_directories(cuda_kernels PRIVATE include)
+else()
+  add_custom_target(cuda_kernels COMMAND ${CMAKE_COMMAND} -E echo
+    "SKIPPED: there is no nvcc to compile the CUDA kernels")
+endif()

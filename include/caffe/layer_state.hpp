@@ -1,0 +1,30 @@
+#ifndef CAFFE_LAYER_STATE_HPP_
+#define CAFFE_LAYER_STATE_HPP_
+
+#include <string>
+#include <vector>
+
+namespace caffe {
+
+/**
+ * @brief How a layer updates its own blobs, in place of the solver.
+ *
+ * Backward adds to a stage. The net commits the stage once a training step: in
+ * the solver's update or, if it has no solver, at the end of a backward pass.
+ */
+class LayerState {
+ public:
+  virtual ~LayerState() = default;
+  /// Empties the stage.
+  virtual void Clear() = 0;
+  /// Applies the stage to the blobs, and empties it.
+  virtual void Commit() = 0;
+  /// The stage as bytes, for the other replicas.
+  virtual std::string Export() = 0;
+  /// Replaces the stage with the sum of these, taken in order.
+  virtual void Merge(const std::vector<std::string>& stages) = 0;
+};
+
+}  // namespace caffe
+
+#endif  // CAFFE_LAYER_STATE_HPP_

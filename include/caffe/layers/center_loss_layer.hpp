@@ -1,0 +1,102 @@
+#ifndef CAFFE_CENTER_LOSS_LAYER_HPP_
+#define CAFFE_CENTER_LOSS_LAYER_HPP_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "caffe/blob.hpp"
+#include "caffe/layer_state.hpp"
+#include "caffe/layers/center_loss_settings.hpp"
+#include "caffe/layers/loss_layer.hpp"
+#include "centerloss/cpu.hpp"
+#include "centerloss/gpu.hpp"
+
+namespace caffe {
+
+/**
+ * @brief Pulls each feature toward the center of its class (Wen, Zhang, Li and
+ *        Qiao, ECCV 2016).
+ *
+ * Row i has feature x_i and label y_i. Class j has center c_j, and n_j rows in
+ * one training step. Z is loss_param's normalizer.
+ *
+ *     p_i    = max(0, 1 - margin / |x_i - c[y_i]|)      1 if there is no margin
+ *     e_i    = p_i (x_i - c[y_i])
+ *     L      = sum_i |e_i|^2 / (2 Z)
+ *     dL/dx  = top_diff e_i / Z
+ *     c_j   += alpha sum_{y_i = j} e_i / (1 + n_j)
+ *
+ * Bottoms: the features, and one label for each row (see the proto's `axis`).
+ * Tops: L and, optionally, the sum of p_i.
+ * Blob: the centers, (num_output, D). The solver never touches them.
+ *
+ * Forward changes nothing. Backward overwrites the features' diff and, in the
+ * TRAIN phase, stages n_j and the sums. The centers move when the net commits
+ * the stage (see LayerState).
+ */
+template <typename Dtype>
+class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
+ public:
+  explicit CenterLossLayer(const LayerParameter& param)
+      : LossLayer<Dtype>(param) {}
+  void LayerSetUp(const vector<Blob<Dtype>*>& bottom,
+                  const vector<Blob<Dtype>*>& top) override;
+  void Reshape(const vector<Blob<Dtype>*>& bottom,
+               const vector<Blob<Dtype>*>& top) override;
+
+  const char* type() const override { return "CenterLoss"; }
+  int ExactNumTopBlobs() const override { return -1; }
+  int MinTopBlobs() const override { return 1; }
+  int MaxTopBlobs() const override { return 2; }
+  LayerState* state() override { return this; }
+
+ protected:
+  void Forward_cpu(const vector<Blob<Dtype>*>& bottom,
+                   const vector<Blob<Dtype>*>& top) override;
+  void Forward_gpu(const vector<Blob<Dtype>*>& bottom,
+                   const vector<Blob<Dtype>*>& top) override;
+  void Backward_cpu(const vector<Blob<Dtype>*>& top,
+                    const vector<bool>& propagate_down,
+                    const vector<Blob<Dtype>*>& bottom) override;
+  void Backward_gpu(const vector<Blob<Dtype>*>& top,
+                    const vector<bool>& propagate_down,
+                    const vector<Blob<Dtype>*>& bottom) override;
+
+ private:
+  void Clear() override;
+  void Commit() override;
+  string Export() override;
+  void Merge(const vector<string>& stages) override;
+
+  void FindRows(const Blob<Dtype>& features, const Blob<Dtype>& labels);
+  void CheckCenters() const;
+  /// Refuses a bad batch, or writes the tops.
+  void FinishForward(const centerloss::Totals& totals,
+                     const vector<Blob<Dtype>*>& bottom,
+                     const vector<Blob<Dtype>*>& top);
+  /// Checks that Backward may run. False if it has nothing to do.
+  bool StartBackward(const vector<bool>& propagate_down,
+                     const vector<Blob<Dtype>*>& bottom);
+  Dtype Normalizer(int valid_rows) const;
+  bool learning() const { return this->phase_ == TRAIN && rule_.alpha > 0; }
+  /// Moves what the GPU has staged to stage_.
+  void CollectStage();
+
+  CenterLossSettings settings_;
+  centerloss::Rule<Dtype> rule_;
+  int outer_ = 0, dim_ = 0, inner_ = 0;
+  Dtype normalizer_ = 1;
+  /// Where the current batch passed Forward, if it did.
+  std::optional<Caffe::Brew> forward_mode_;
+  bool merged_ = false;
+
+  std::optional<centerloss::Stage<Dtype>> stage_;
+  std::optional<centerloss::Cpu<Dtype>> cpu_;
+  std::shared_ptr<centerloss::Gpu<Dtype>> gpu_;
+};
+
+}  // namespace caffe
+
+#endif  // CAFFE_CENTER_LOSS_LAYER_HPP_

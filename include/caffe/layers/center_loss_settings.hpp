@@ -1,0 +1,26 @@
+#ifndef CAFFE_CENTER_LOSS_SETTINGS_HPP_
+#define CAFFE_CENTER_LOSS_SETTINGS_HPP_
+
+#include <string>
+
+#include "caffe/proto/caffe.pb.h"
+
+namespace caffe {
+
+/// What a CenterLoss layer's parameter means, whichever fork it was written
+/// for. docs/migrating.md has the table.
+struct CenterLossSettings {
+  /// Throws if the settings are out of range or contradict each other.
+  static CenterLossSettings From(const LayerParameter& layer);
+
+  int classes;
+  double alpha;
+  float loss_weight;
+  LossParameter::NormalizationMode normalization;
+  /// How another fork's form was read; empty for our own.
+  std::string translation;
+};
+
+}  // namespace caffe
+
+#endif  // CAFFE_CENTER_LOSS_SETTINGS_HPP_

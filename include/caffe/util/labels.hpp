@@ -1,0 +1,15 @@
+#ifndef CAFFE_UTIL_LABELS_HPP_
+#define CAFFE_UTIL_LABELS_HPP_
+
+#include "caffe/blob.hpp"
+
+namespace caffe {
+
+/// Throws for the first label that is neither a class nor the ignored one.
+template <typename Dtype>
+void CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
+                 int ignore_label);
+
+}  // namespace caffe
+
+#endif  // CAFFE_UTIL_LABELS_HPP_

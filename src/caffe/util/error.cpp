@@ -1,0 +1,44 @@
+#include "caffe/util/error.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+#include "caffe/proto/caffe.pb.h"
+
+namespace caffe {
+
+static thread_local const LayerParameter* layer_in_scope = nullptr;
+
+Error Error::InScope(const std::string& message) {
+  if (!layer_in_scope) return Error(message);
+  return Error("Layer '" + layer_in_scope->name() + "' (" +
+               layer_in_scope->type() + "): " + message);
+}
+
+ErrorScope::ErrorScope(const LayerParameter& layer) : outer_(layer_in_scope) {
+  layer_in_scope = &layer;
+}
+
+ErrorScope::~ErrorScope() { layer_in_scope = outer_; }
+
+Failure::Failure(const char* file, int line)
+    : place_(" [" + std::filesystem::path(file).filename().string() + ":" +
+             std::to_string(line) + "]") {}
+
+Failure::Failure(const char* file, int line, const google::CheckOpString& check)
+    : Failure(file, line) {
+  message_ << "Check failed: " << *check.str_ << " ";
+  delete check.str_;  // glog leaves it to the abort.
+}
+
+Failure::~Failure() noexcept(false) {
+  throw Error::InScope(message_.str() + place_);
+}
+
+void ExitWithError(const std::exception& error) {
+  std::fprintf(stderr, "Error: %s\n", error.what());
+  std::_Exit(1);
+}
+
+}  // namespace caffe
