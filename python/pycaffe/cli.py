@@ -1,0 +1,31 @@
+"""The installed commands: `caffe` and Caffe's other tools."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from caffe import _caffe, mpi
+
+
+def main() -> int:
+    """Run the caffe tool inside Python, for the sake of Python layers and MPI."""
+    # Python would only note a Ctrl-C, which `caffe test` never looks at.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        with mpi.world() as world:
+            if world.size > 1 and "train" not in sys.argv:
+                raise _caffe.Error("Only `caffe train` runs under mpirun.")
+            if world.rank:
+                sys.argv.append("-minloglevel=1")
+            arguments = [os.fsencode(argument) for argument in sys.argv]
+            return _caffe._run_tool(arguments, world if world.size > 1 else None)
+    except (_caffe.Error, MemoryError) as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        return 1
+
+
+def tool() -> None:
+    """Run the native tool that has the name of this command."""
+    binary = Path(__file__).with_name("bin") / Path(sys.argv[0]).name
+    os.execv(binary, sys.argv)
