@@ -1,0 +1,3 @@
+from centerloss.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reading images and labels, and storing them as LMDB data sets."""

@@ -1,0 +1,1 @@
+"""Scores for features and predictions, in NumPy alone."""

@@ -1,0 +1,1 @@
+"""Building Caffe nets and solvers, and filling them with starting weights."""

@@ -1,0 +1,138 @@
+"""The nets that turn an image into a feature, from stock Caffe layers."""
+
+from typing import Any
+
+from caffe import layers as L
+from caffe import params as P
+from centerloss.data.images import ImageFormat
+from centerloss.recipe import Recipe
+
+XAVIER = {"type": "xavier"}
+_MSRA = {"type": "msra"}
+# The blocks in each stage, and whether they are bottlenecks.
+RESNETS = {"resnet18": ((2, 2, 2, 2), False), "resnet50": ((3, 4, 6, 3), True)}
+
+
+def add_backbone(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> Any:
+    """Add the recipe's backbone to the NetSpec `net`, and return the feature."""
+    if not isinstance(recipe.backbone, str):
+        return recipe.backbone(net, data)
+    if recipe.backbone == "lenet++":
+        top = _lenet_plus_plus(net, data, recipe.width)
+    elif recipe.backbone == "convnet":
+        top = _convnet(net, data, recipe.width, format)
+    else:
+        top = _resnet(net, data, recipe.width, *RESNETS[recipe.backbone])
+    if recipe.backbone in RESNETS or not recipe.feature_width:
+        top = net.average = L.Pooling(top, pool=P.Pooling.AVE, global_pooling=True)
+    if recipe.feature_width:
+        net.feature = L.InnerProduct(
+            top, num_output=recipe.feature_width, weight_filler=XAVIER
+        )
+    else:
+        net.feature = L.Flatten(top)
+    return net.feature
+
+
+def _lenet_plus_plus(net: Any, top: Any, width: int) -> Any:
+    """Wen et al.'s LeNet++: three stages of two 5x5 convolutions with PReLU."""
+    for stage in (1, 2, 3):
+        for name in (f"{stage}a", f"{stage}b"):
+            top = net[f"conv{name}"] = L.Convolution(
+                top,
+                num_output=width << (stage - 1),
+                kernel_size=5,
+                pad=2,
+                weight_filler=XAVIER,
+            )
+            top = net[f"prelu{name}"] = L.PReLU(top, in_place=True)
+        top = net[f"pool{stage}"] = _halve(top)
+    return top
+
+
+def _convnet(net: Any, top: Any, width: int, format: ImageFormat) -> Any:
+    """Three stages of 3x3 convolutions, and one more for each doubling past 48 px."""
+    stages = 3 + ((min(format.height, format.width) - 1) // 48).bit_length()
+    for stage in range(1, stages + 1):
+        channels = width << min(stage - 1, 3)
+        top = _conv_bn(net, f"conv{stage}", f"bn{stage}", top, channels, 3, 1, XAVIER)
+        top = net[f"relu{stage}"] = L.ReLU(top, in_place=True)
+        top = net[f"pool{stage}"] = _halve(top)
+    return top
+
+
+def _resnet(
+    net: Any, top: Any, width: int, blocks: tuple[int, ...], bottleneck: bool
+) -> Any:
+    """He et al.'s ResNet as PyTorch has it, under its names, so its weights fit."""
+    top = _conv_bn(net, "conv1", "bn1", top, width, 7, 2)
+    top = net.relu1 = L.ReLU(top, in_place=True)
+    top = net.pool1 = L.Pooling(
+        top,
+        pool=P.Pooling.MAX,
+        kernel_size=3,
+        stride=2,
+        pad=1,
+        round_mode=P.Pooling.FLOOR,
+    )
+    for stage, count in enumerate(blocks):
+        inner = width << stage
+        for block in range(count):
+            stride = 2 if stage and not block else 1
+            # The stride is on the 3x3 convolution; the first ResNets had it on the 1x1.
+            if bottleneck:
+                convs = [(inner, 1, 1), (inner, 3, stride), (4 * inner, 1, 1)]
+            else:
+                convs = [(inner, 3, stride), (inner, 3, 1)]
+            project = not block and (bottleneck or stage > 0)
+            name = f"layer{stage + 1}_{block}"
+            top = _residual_block(net, name, top, convs, stride if project else 0)
+    return top
+
+
+def _residual_block(
+    net: Any, name: str, bottom: Any, convs: list[tuple[int, int, int]], project: int
+) -> Any:
+    """`project` is the stride of the shortcut's convolution, or 0 for none."""
+    top = shortcut = bottom
+    for i, shape in enumerate(convs, 1):
+        top = _conv_bn(net, f"{name}_conv{i}", f"{name}_bn{i}", top, *shape)
+        if i < len(convs):
+            top = net[f"{name}_relu{i}"] = L.ReLU(top, in_place=True)
+    if project:
+        conv, norm = f"{name}_downsample_0", f"{name}_downsample_1"
+        shortcut = _conv_bn(net, conv, norm, bottom, convs[-1][0], 1, project)
+    top = net[name] = L.Eltwise(top, shortcut)
+    top = net[f"{name}_relu"] = L.ReLU(top, in_place=True)
+    return top
+
+
+def _conv_bn(
+    net: Any,
+    conv: str,
+    norm: str,
+    top: Any,
+    channels: int,
+    kernel: int,
+    stride: int,
+    filler: dict[str, str] = _MSRA,
+) -> Any:
+    top = net[conv] = L.Convolution(
+        top,
+        num_output=channels,
+        kernel_size=kernel,
+        stride=stride,
+        pad=kernel // 2,
+        bias_term=False,
+        weight_filler=filler,
+    )
+    # At Caffe's default of 0.999 the stored statistics lag a thousand steps behind.
+    top = net[norm] = L.BatchNorm(
+        top, in_place=True, eps=1e-5, moving_average_fraction=0.9
+    )
+    top = net[f"{norm}_scale"] = L.Scale(top, in_place=True, bias_term=True)
+    return top
+
+
+def _halve(top: Any) -> Any:
+    return L.Pooling(top, pool=P.Pooling.MAX, kernel_size=2, stride=2)

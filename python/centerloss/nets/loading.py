@@ -1,0 +1,99 @@
+"""Between protobuf messages, prototxt files and live nets."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+import caffe
+from centerloss.errors import Error
+from centerloss.files import whole_file, write_text
+from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
+
+# Protobuf stops at 2^31 bytes; the rest is room for names and shapes.
+_BINARYPROTO_VALUES = 500_000_000
+_logs: list[Path | str | None] = [None]
+
+
+@contextmanager
+def caffe_log(path: Path | None = None) -> Iterator[None]:
+    """Send Caffe's log to `path` for a while; by default, anywhere but the terminal."""
+    _logs.append(path or _logs[-1] or os.devnull)
+    caffe.log_to_file(_logs[-1])
+    try:
+        yield
+    finally:
+        _logs.pop()
+        caffe.log_to_file(_logs[-1])
+
+
+def use_device(gpu: bool, local_rank: int = 0) -> None:
+    if gpu:
+        caffe.set_device(local_rank % max(caffe.gpu_count(), 1))
+        caffe.set_mode_gpu()
+    else:
+        caffe.set_mode_cpu()
+
+
+def read_prototxt(path: Path, message: Any) -> Any:
+    try:
+        return text_format.Parse(path.read_bytes(), message)
+    except (text_format.ParseError, UnicodeError) as error:
+        raise Error(f"{path}: {error}") from error
+
+
+def write_prototxt(path: Path, message: Any) -> None:
+    write_text(path, text_format.MessageToString(message, as_utf8=True))
+
+
+@contextmanager
+def as_file(message: Any) -> Iterator[Path]:
+    """A temporary prototxt, since Caffe reads nets and solvers from files only."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "message.prototxt")
+        write_prototxt(path, message)
+        yield path
+
+
+def make_net(proto: Any, fill: bool = False) -> Any:
+    """A TEST-phase net. Without `fill`, no time goes into random starting weights."""
+    proto = deepcopy(proto)
+    for layer in proto.layer if not fill else ():
+        for name in ("convolution_param", "inner_product_param"):
+            if layer.HasField(name):
+                getattr(layer, name).ClearField("weight_filler")
+    with as_file(proto) as path, caffe_log():
+        return caffe.Net(str(path), caffe.TEST)
+
+
+def with_centers(deploy: Any) -> Any:
+    """A deploy net plus a CenterLoss layer at its end, there to hold the centers."""
+    proto = deepcopy(deploy)
+    classifier = next(layer for layer in proto.layer if layer.name == CLASSIFIER)
+    label = proto.layer.add(name="label", type="Input", top=["label"])
+    label.input_param.shape.add().dim.append(proto.layer[0].input_param.shape[0].dim[0])
+    bottom = [feature_layer(deploy)[1], "label"]
+    centers = proto.layer.add(
+        name=CENTER_LOSS, type="CenterLoss", bottom=bottom, top=[CENTER_LOSS]
+    )
+    centers.center_loss_param.num_output = classifier.inner_product_param.num_output
+    return proto
+
+
+def count_values(net: Any) -> int:
+    return sum(blob.count for blobs in net.params.values() for blob in blobs)
+
+
+def needs_hdf5(values: int) -> bool:
+    return values > _BINARYPROTO_VALUES
+
+
+def save_weights(net: Any, path: Path) -> None:
+    """Caffe tells the two formats apart by content, so the name can stay the same."""
+    with whole_file(path) as stage, caffe_log():
+        (net.save_hdf5 if needs_hdf5(count_values(net)) else net.save)(str(stage))

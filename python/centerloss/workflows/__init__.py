@@ -1,0 +1,1 @@
+"""The jobs behind the commands: convert, train, evaluate, compare and use a model."""

@@ -1,0 +1,294 @@
+import io
+import json
+import shutil
+import tracemalloc
+from collections import Counter
+
+import lmdb
+import numpy as np
+import pytest
+from PIL import Image
+from workflow_samples import contents, pattern, run_cli, write_folders, write_idx
+
+import centerloss
+from caffe.proto import caffe_pb2
+from centerloss import Error
+from centerloss.data import writer
+from centerloss.data.images import ImageFormat
+
+
+def datums(path):
+    with lmdb.open(str(path), readonly=True, lock=False) as db, db.begin() as txn:
+        return [caffe_pb2.Datum.FromString(value) for _, value in txn.cursor()]
+
+
+def test_folders_become_shuffled_datums_in_caffes_layout(tmp_path):
+    source = write_folders(tmp_path / "in", [2, 10, 1], range(12))
+    dataset = centerloss.convert(source, tmp_path / "out")["all"]
+    assert dataset.classes == ["c1", "c2", "c10"]
+    expected = {
+        (label, pattern(kind, i)[..., ::-1].transpose(2, 0, 1).tobytes())
+        for label, kind in enumerate([1, 2, 10])
+        for i in range(12)
+    }
+    records = datums(dataset.path)
+    assert len(records) == 36
+    assert {(d.label, d.data) for d in records} == expected
+    assert len({d.label for d in records[:12]}) == 3
+    pixels = np.array([np.frombuffer(d.data, np.uint8) for d in records], float)
+    pixels = pixels.reshape(36, 3, -1)
+    mean = pixels.mean(axis=(0, 2))
+    np.testing.assert_allclose(dataset.mean, mean)
+    assert dataset.std == pytest.approx((pixels - mean[:, None]).std())
+    assert {p.name for p in dataset.path.iterdir()} == {
+        "data.mdb",
+        "lock.mdb",
+        "dataset.json",
+    }
+
+
+def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path):
+    def order(name, **options):
+        return contents(
+            centerloss.convert(photos / "new", tmp_path / name, **options)["all"]
+        )
+
+    assert order("a", workers=1) == order("b", workers=3) != order("c", seed=1)
+
+
+def test_many_piles_shuffle_well_in_flat_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "PILE_BYTES", 1 << 19)
+    labels = np.repeat(np.arange(10), 1500)
+    images = np.broadcast_to(labels[:, None, None], (15_000, 40, 40))
+    write_idx(tmp_path / "in", "train", images, labels)
+    tracemalloc.start()
+    dataset = centerloss.convert(tmp_path / "in", tmp_path / "out", workers=2)["all"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < images.size / 3
+    records = datums(dataset.path)
+    assert all(d.data == bytes([d.label]) * 1600 for d in records)
+    order = [d.label for d in records]
+    assert Counter(order) == Counter(labels.tolist())
+    assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.05
+    assert np.mean(np.diff(order) == 0) < 0.12
+
+
+@pytest.mark.parametrize("side", [8, 28, 32, 36, 44, 46, 64, 120])
+def test_the_disk_estimate_covers_the_lmdb(tmp_path, side):
+    count = 6_000_000 // (side * side + 500)
+    write_idx(tmp_path / "in", "a", np.zeros((count, side, side)), np.zeros(count))
+    dataset = centerloss.convert(tmp_path / "in", tmp_path / "out")["all"]
+    scratch = count * (side * side + 64) + 2**20
+    estimate = writer.disk_needed(count, dataset.format) - scratch
+    assert estimate / 2 < (dataset.path / "data.mdb").stat().st_size < estimate + 2**17
+
+
+def test_an_ordinary_messy_folder(tmp_path):
+    root = tmp_path / "my photos"
+    for name in ("猫 cat/young", "dog", "__MACOSX/dog", "empty"):
+        (root / name).mkdir(parents=True)
+    Image.new("RGB", (40, 30), "red").save(root / "dog/A.JPG")
+    Image.new("L", (17, 90), 7).save(root / "dog/grey one.png")
+    Image.new("CMYK", (20, 20)).save(root / "猫 cat/young/咪.tiff")
+    Image.new("RGB", (9, 9)).save(root / "cover.png")
+    for litter in (".DS_Store", "dog/._A.JPG", "dog/Thumbs.db", "__MACOSX/dog/A.JPG"):
+        (root / litter).write_bytes(b"junk")
+    (root / "dog/notes.txt").write_text("good dog")
+    (root / "dog/loop").symlink_to(root)
+    result = run_cli("convert", root, tmp_path / "out", "--size", "12x10")
+    dataset = centerloss.Dataset.open(tmp_path / "out")
+    assert (dataset.classes, dataset.counts) == (["dog", "猫 cat/young"], [2, 1])
+    assert dataset.format.shape == (3, 10, 12)
+    assert "outside any class folder: 1" in result.stderr
+    assert "without an image extension: 1" in result.stderr
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def test_rotation_alpha_and_depth_give_the_plain_image():
+    grey = pattern(0, 0)[:12, :, 0]
+    load = ImageFormat(1, 12, 16).load
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    black_ink = np.dstack([np.zeros((12, 16, 3), np.uint8), 255 - grey])
+    for variant in (
+        encoded(Image.fromarray(np.rot90(grey)), exif=exif),
+        encoded(Image.fromarray(black_ink)),
+        encoded(Image.fromarray(grey.astype(np.uint16) * 257)),
+        encoded(Image.fromarray(grey.astype(np.float32) / 255), "TIFF"),
+        encoded(Image.fromarray(grey).convert("P"), "GIF"),
+    ):
+        np.testing.assert_allclose(load(variant)[0].astype(int), grey, atol=1)
+
+
+def test_deep_images_that_use_part_of_their_range_keep_their_detail():
+    twelve_bit = Image.fromarray(np.array([[0, 1000, 4095]], np.uint16))
+    assert len(set(ImageFormat(1, 1, 3).load(encoded(twelve_bit)).ravel())) == 3
+
+
+def test_crop_keeps_the_middle():
+    wide = np.zeros((4, 40), np.uint8)
+    wide[:, 10:30] = 200
+    assert (ImageFormat(1, 4, 4, "crop").load(Image.fromarray(wide)) == 200).all()
+
+
+def test_an_unreadable_image_is_named_and_nothing_is_left(tmp_path):
+    source = write_folders(tmp_path / "in", range(2), range(3))
+    bad = source / "c1/c1_0001.png"
+    bad.write_bytes(bad.read_bytes()[:200])
+    result = run_cli("convert", source, tmp_path / "out", status=1)
+    assert str(bad) in result.stderr and "--skip-unreadable" in result.stderr
+    assert [p.name for p in tmp_path.iterdir()] == ["in"]
+    dataset = centerloss.convert(source, tmp_path / "out", skip_unreadable=True)["all"]
+    assert (dataset.counts, dataset.skipped) == ([3, 2], {"unreadable images": 1})
+
+
+def test_nothing_is_overwritten_unasked(tmp_path):
+    source = write_folders(tmp_path / "in", range(2), range(3))
+    out = tmp_path / "out"
+    before = contents(centerloss.convert(source, out)["all"])
+    with pytest.raises(Error, match="--overwrite"):
+        centerloss.convert(source, out)
+    with pytest.raises(Error, match="did not write"):
+        centerloss.convert(out, source, overwrite=True)
+    with pytest.raises(Error, match="would delete the input"):
+        centerloss.convert(out, out, overwrite=True)
+    (source / "c0/bad.png").write_bytes(b"no")
+    with pytest.raises(Error, match=r"bad\.png"):
+        centerloss.convert(source, out, overwrite=True)
+    assert contents(centerloss.Dataset.open(out)) == before
+    (source / "c0/bad.png").unlink()
+    assert (
+        centerloss.convert(source, out, size=8, overwrite=True)["all"].format.width == 8
+    )
+
+
+def test_lack_of_disk_is_found_first(photos, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(Error, match="48 images at 16x16 need"):
+        centerloss.convert(photos / "new", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a 1.png 1\nb.png 70\nsub/c.png 7\n",
+        "\ufeffa 1.png\t1\r\n\r\nb.png\t070\r\nsub\\c.png\t7",
+        'My list\npath,label\n"a 1.png",1,,\n,,\nb.png,70.0\n/sub/c.png,7\n',
+        "# images\na 1.png ; 1\nb.png;70\n  sub/c.png   7  \n",
+    ],
+)
+def test_lists_map_sparse_labels_however_they_are_typed(tmp_path, text):
+    (tmp_path / "sub").mkdir()
+    for name, value in (("a 1.png", 1), ("b.png", 70), ("sub/c.png", 7)):
+        Image.new("L", (2, 2), value).save(tmp_path / name)
+    (tmp_path / "list.txt").write_bytes(text.encode())
+    dataset = centerloss.convert(tmp_path / "list.txt", tmp_path / "out")["all"]
+    assert dataset.classes == ["1", "7", "70"]
+    assert {(d.label, d.data[0]) for d in datums(dataset.path)} == {
+        (0, 1),
+        (1, 7),
+        (2, 70),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"a.png 0\nmissing.png 1\n", "line 2"),
+        (b"missing.png 1\na.png 0\n", "line 1"),
+        (b"a.png\n", "line 1"),
+        (b"a.png 0 12 40\n", "line 1"),
+        (b"a.png 0.5\n", "line 1"),
+        ("a.png 0\n".encode("utf-16"), "not UTF-8"),
+        (b"", "no lines"),
+    ],
+)
+def test_a_bad_list_names_the_cause(tmp_path, text, message):
+    Image.new("L", (2, 2)).save(tmp_path / "a.png")
+    (tmp_path / "list.txt").write_bytes(text)
+    with pytest.raises(Error, match=message):
+        centerloss.convert(tmp_path / "list.txt", tmp_path / "out")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_an_idx_folder_gives_train_and_test(tmp_path, zipped):
+    images = np.random.default_rng(0).integers(0, 256, (9, 5, 4), np.uint8)
+    write_idx(tmp_path / "in", "train", images[:6], [1, 2, 3, 1, 2, 3], zipped)
+    write_idx(tmp_path / "in", "t10k", images[6:], [3, 3, 2], zipped)
+    parts = centerloss.convert(tmp_path / "in", tmp_path / "out")
+    assert parts["train"].classes == parts["test"].classes == ["1", "2", "3"]
+    assert parts["test"].format.shape == (1, 5, 4)
+    expected = zip("332", (image.tobytes() for image in images[6:]), strict=True)
+    assert sorted(contents(parts["test"])) == sorted(expected)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("kind", ["images", "labels"])
+def test_a_cut_idx_file_is_named(tmp_path, zipped, kind):
+    folder = write_idx(tmp_path / "in", "a", np.zeros((4, 3, 3)), range(4), zipped)
+    path = next(folder.glob(f"a-{kind}*"))
+    path.write_bytes(path.read_bytes()[:-2])
+    with pytest.raises(Error, match=f"a-{kind}.* is cut off"):
+        centerloss.convert(folder, tmp_path / "out")
+
+
+def test_like_takes_the_format_and_class_list(data, photos, tmp_path):
+    source = write_folders(tmp_path / "in", [3, 5, 40], range(2), size=32)
+    train = centerloss.Dataset.open(data / "train")
+    test = centerloss.convert(source, tmp_path / "test", like=data)["all"]
+    assert (test.classes, test.format) == (train.classes, train.format)
+    assert sorted(d.label for d in datums(test.path)) == [3, 3, 5, 5]
+    assert sum(test.skipped.values()) == 2
+    new = centerloss.convert(photos / "new", tmp_path / "new", like=data)["all"]
+    assert len(new) == 48 and new.classes[0] == "c10"
+
+
+@pytest.mark.parametrize(("by", "shared"), [("images", 6), ("classes", 0)])
+def test_hold_out_divides_without_loss_or_overlap(photos, tmp_path, by, shared):
+    whole = centerloss.convert(photos / "new", tmp_path / "all")["all"]
+    parts = centerloss.convert(
+        photos / "new", tmp_path / "out", hold_out=0.5, hold_out_by=by
+    )
+    train, test = contents(parts["train"]), contents(parts["test"])
+    assert len(test) == 24 and sorted(train + test) == sorted(contents(whole))
+    assert len({name for name, _ in train} & {name for name, _ in test}) == shared
+
+
+def test_train_and_test_folders_never_become_classes(photos, tmp_path):
+    source = shutil.copytree(photos / "known", tmp_path / "in")
+    (source / "docs").mkdir()
+    with pytest.raises(Error, match="training and test folders"):
+        centerloss.convert(source, tmp_path / "out")
+    vehicles = write_folders(tmp_path / "vehicles", range(2), range(2))
+    (vehicles / "c0").rename(vehicles / "train")
+    assert centerloss.convert(vehicles, tmp_path / "out")["all"].classes == [
+        "c1",
+        "train",
+    ]
+
+
+def test_an_lmdb_from_caffes_own_tool_is_read(tmp_path):
+    image = Image.fromarray(pattern(0, 0))
+    with lmdb.open(str(tmp_path / "in")) as db, db.begin(write=True) as txn:
+        raw = pattern(0, 0)[..., ::-1].transpose(2, 0, 1).tobytes()
+        plain = caffe_pb2.Datum(channels=3, height=16, width=16, data=raw, label=4)
+        packed = caffe_pb2.Datum(data=encoded(image), encoded=True, label=9)
+        txn.put(b"a", plain.SerializeToString())
+        txn.put(b"b", packed.SerializeToString())
+    dataset = centerloss.convert(tmp_path / "in", tmp_path / "out")["all"]
+    assert sorted(contents(dataset)) == [("4", raw), ("9", raw)]
+
+
+def test_a_newer_format_version_is_refused(data, tmp_path):
+    path = shutil.copytree(data / "test", tmp_path / "test") / "dataset.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(Error, match="upgrade"):
+        centerloss.Dataset.open(path.parent)
