@@ -1,0 +1,16 @@
+# Adds the fast engines for Caffe's stock layers to libcaffe.
+find_path(DNNL_INCLUDE dnnl.hpp)
+find_library(LIBRARY_dnnl dnnl)
+if(NOT DNNL_INCLUDE OR NOT LIBRARY_dnnl)
+  message(FATAL_ERROR "oneDNN is missing. On Debian, run\n"
+    "  sudo apt-get install --no-install-recommends libdnnl-dev")
+endif()
+target_include_directories(caffe SYSTEM PRIVATE ${DNNL_INCLUDE})
+target_link_libraries(caffe PRIVATE ${LIBRARY_dnnl})
+
+file(GLOB layers CONFIGURE_DEPENDS src/caffe/engines/*.cpp)
+file(GLOB convolvers CONFIGURE_DEPENDS src/caffe/engines/convolvers/*.cpp)
+target_sources(caffe PRIVATE ${layers} ${convolvers})
+# A comparison that may trap keeps a loop from being vectorized without AVX-512.
+set_property(SOURCE ${layers} ${convolvers} APPEND PROPERTY COMPILE_OPTIONS
+  -fno-trapping-math -fno-math-errno -Wall -Wno-sign-compare)

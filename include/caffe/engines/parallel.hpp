@@ -1,0 +1,34 @@
+#ifndef CAFFE_ENGINES_PARALLEL_HPP_
+#define CAFFE_ENGINES_PARALLEL_HPP_
+
+#include <algorithm>
+#include <cstdint>
+
+// A helper must be inlined to get the instructions of the clone that calls it.
+#define CAFFE_INLINE inline __attribute__((always_inline))
+
+namespace caffe::engines {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// Calls body(i) for each i below `tasks`, on OpenMP's threads if the `values`
+/// touched in all are enough to repay waking them. `body` must not throw.
+template <typename Body>
+void ParallelFor(int64_t tasks, int64_t values, const Body& body) {
+  constexpr int64_t kWorthThreads = 1 << 15;
+#pragma omp parallel for schedule(static) if (values >= kWorthThreads)
+  for (int64_t i = 0; i < tasks; ++i) body(i);
+}
+
+/// Calls body(start, size) on pieces of [0, count) that fit the first cache.
+template <typename Body>
+void ForEachPiece(int64_t count, const Body& body) {
+  constexpr int64_t kPiece = 2048;
+  ParallelFor(CeilDiv(count, kPiece), count, [&](int64_t i) {
+    body(i * kPiece, static_cast<int>(std::min(kPiece, count - i * kPiece)));
+  });
+}
+
+}  // namespace caffe::engines
+
+#endif  // CAFFE_ENGINES_PARALLEL_HPP_

@@ -1,0 +1,361 @@
+// Runs seeded random nets twice, with the engines and with Caffe's own layers,
+// and compares every blob, gradient and stored statistic.
+
+#include <google/protobuf/text_format.h>
+#include <omp.h>
+
+#include <boost/format.hpp>
+#include <cmath>
+#include <cstdlib>
+#include <random>
+#include <string>
+#include <typeinfo>
+#include <vector>
+
+#include "caffe/engines/convolver.hpp"
+#include "caffe/net.hpp"
+#include "devices.hpp"
+
+namespace caffe {
+namespace {
+
+using Shape = std::vector<int>;
+using std::string;
+
+template <typename... Values>
+string Text(const string& pattern, const Values&... values) {
+  return (boost::format(pattern) % ... % values).str();
+}
+
+/// A layer with the top "y", or in place on its one bottom.
+string LayerText(const string& type, const string& rest,
+                 const string& bottom = "x0", const string& top = "y") {
+  return Text("layer { name: '%s %s' type: '%s' bottom: '%s' top: '%s' %s }\n",
+              type, top, type, bottom, top, rest);
+}
+
+std::unique_ptr<Net<float>> Build(const string& layers, int inputs,
+                                  const Shape& shape, const char* engine) {
+  NetParameter param;
+  string text = "force_backward: true state { phase: TRAIN }";
+  for (int i = 0; i < inputs; ++i) {
+    text += Text("layer { name: 'x%1%' type: 'Input' top: 'x%1%' ", i);
+    text += "input_param { shape {";
+    for (const int size : shape) text += Text(" dim: %d", size);
+    text += "}}}";
+  }
+  CHECK(google::protobuf::TextFormat::ParseFromString(text + layers, &param));
+  setenv("CAFFE_ENGINE", engine, 1);
+  auto net = std::make_unique<Net<float>>(param);
+  unsetenv("CAFFE_ENGINE");
+  return net;
+}
+
+int EnginesIn(const Net<float>& net) {
+  int count = 0;
+  for (const auto& layer : net.layers()) {
+    count += string(typeid(*layer).name()).find("engines") != string::npos;
+  }
+  return count;
+}
+
+template <typename Device>
+class EngineTest : public DeviceTest<Device> {
+ protected:
+  void TearDown() override {
+    omp_set_num_threads(threads_);
+    DeviceTest<Device>::TearDown();
+  }
+
+  int Between(int low, int high) {
+    return std::uniform_int_distribution(low, high)(random_);
+  }
+  bool Coin() { return Between(0, 1); }
+  string Top() { return Coin() ? "x0" : "y"; }
+
+  /// Planes smaller and larger than a tile, in batches that do and do not
+  /// slice.
+  Shape AnyShape() {
+    const Shape shapes[] = {
+        {Between(2, 40), Between(1, 1500)},
+        {Between(2, 20), Between(1, 40), Between(1, 9)},
+        {Between(2, 14), Between(1, 70), 4, Between(1, 9)},
+        {Between(1, 13), Between(1, 4), 37, Between(20, 60)}};
+    return shapes[Between(0, 3)];
+  }
+
+  /// Two passes at each shape: gradients add up, as they do under iter_size.
+  void Compare(const string& layers, const std::vector<Shape>& shapes,
+               int inputs = 1) {
+    const int threads = Between(1, 3);
+    omp_set_num_threads(threads);
+    SCOPED_TRACE(Text("%s on %s, %d threads", layers,
+                      testing::PrintToString(shapes), threads));
+    const auto ours = Build(layers, inputs, shapes[0], "DEFAULT");
+    Caffe::set_mode(Caffe::CPU);
+    const auto theirs = Build(layers, inputs, shapes[0], "CAFFE");
+    ASSERT_GT(EnginesIn(*ours), 0);
+    ASSERT_EQ(EnginesIn(*theirs), 0);
+    for (size_t i = 0; i < ours->params().size(); ++i) {
+      Blob<float>& param = *theirs->params()[i];
+      // BatchNorm's statistics must be positive.
+      const bool statistic = theirs->params_lr()[i] == 0;
+      Fill(param.count(), statistic ? 2 : 0, param.mutable_cpu_data());
+      ours->params()[i]->CopyFrom(param);
+    }
+    for (const Shape& shape : shapes) {
+      for (int pass = 0; pass < 2; ++pass) {
+        const auto start = random_;
+        Step(*theirs, shape, Caffe::CPU);
+        random_ = start;
+        Step(*ours, shape, Device::kMode);
+        ExpectClose(ours->blobs(), theirs->blobs(), "blob");
+        ExpectClose(ours->params(), theirs->params(), "parameter");
+      }
+    }
+  }
+
+  void CompareConvolution(const string& settings,
+                          const std::vector<Shape>& shapes) {
+    // cuDNN rounds its factors to TF32's 10 bits on cards that have it.
+    if (Device::kMode == Caffe::GPU) tolerance_ = 3e-3;
+    Compare(
+        LayerText("Convolution", Text("convolution_param { bias_term: %d %s }",
+                                      Coin(), settings)),
+        shapes);
+  }
+
+  // Relative to a blob's largest value. Sums in another order and Winograd's
+  // transforms stay under a third of this.
+  float tolerance_ = 1e-4;
+  float input_mean_ = 0;
+  float input_step_ = 0;  // If set, inputs are multiples of it, with many ties.
+
+ private:
+  void Fill(int count, float mean, float* values, float step = 0) {
+    std::uniform_real_distribution<float> draw(mean - 1, mean + 1);
+    for (int i = 0; i < count; ++i) {
+      values[i] =
+          step ? std::round(draw(random_) / step) * step : draw(random_);
+    }
+  }
+
+  void Step(Net<float>& net, const Shape& shape, Caffe::Brew mode) {
+    Caffe::set_mode(mode);
+    for (Blob<float>* x : net.input_blobs()) {
+      x->Reshape(shape);
+      Fill(x->count(), input_mean_, x->mutable_cpu_data(), input_step_);
+    }
+    net.Forward();
+    for (Blob<float>* y : net.output_blobs()) {
+      Fill(y->count(), 0.25, y->mutable_cpu_diff());
+    }
+    net.Backward();
+  }
+
+  void ExpectClose(const std::vector<shared_ptr<Blob<float>>>& ours,
+                   const std::vector<shared_ptr<Blob<float>>>& theirs,
+                   const char* kind) {
+    for (size_t i = 0; i < ours.size(); ++i) {
+      const Blob<float>&a = *ours[i], &b = *theirs[i];
+      ASSERT_EQ(a.shape(), b.shape());
+      EXPECT_LE(Distance(a.count(), a.cpu_data(), b.cpu_data()), tolerance_)
+          << "data of " << kind << " " << i;
+      EXPECT_LE(Distance(a.count(), a.cpu_diff(), b.cpu_diff()), tolerance_)
+          << "diff of " << kind << " " << i;
+    }
+  }
+
+  static float Distance(int count, const float* ours, const float* theirs) {
+    float largest = 1, gap = 0;
+    for (int i = 0; i < count; ++i) {
+      if (!std::isfinite(ours[i] - theirs[i])) return INFINITY;
+      largest = std::max(largest, std::abs(theirs[i]));
+      gap = std::max(gap, std::abs(ours[i] - theirs[i]));
+    }
+    return gap / largest;
+  }
+
+  std::minstd_rand random_{2016};
+  int threads_ = omp_get_max_threads();
+};
+
+using Devices = testing::Types<On<float, Caffe::CPU>, On<float, Caffe::GPU>>;
+TYPED_TEST_SUITE(EngineTest, Devices);
+
+#define DRAW(low, high) this->Between(low, high)
+
+TYPED_TEST(EngineTest, ConvolutionWithGroupsStridesAndDilation) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const int groups = this->Coin() ? 1 : DRAW(2, 8);
+    const int channels = groups * (this->Coin() ? 1 : DRAW(2, 9));
+    this->CompareConvolution(
+        Text("group: %d num_output: %d kernel_h: %d kernel_w: %d stride_h: %d "
+             "stride_w: %d pad_h: %d pad_w: %d dilation: [%d, %d]",
+             groups, groups * DRAW(1, 9), DRAW(1, 5), DRAW(1, 5), DRAW(1, 3),
+             DRAW(1, 3), DRAW(0, 3), DRAW(0, 3), DRAW(1, 2), DRAW(1, 2)),
+        {{DRAW(1, 12), channels, DRAW(9, 24), DRAW(9, 24)},
+         {DRAW(1, 4), channels, DRAW(9, 12), DRAW(9, 12)}});
+  }
+}
+
+TYPED_TEST(EngineTest, ConvolutionInSeveralChunks) {
+  this->CompareConvolution("num_output: 20 kernel_size: 3", {{23, 3, 90, 70}});
+  this->CompareConvolution("num_output: 16 kernel_size: 3", {{33, 16, 50, 50}});
+}
+
+TYPED_TEST(EngineTest, ConvolutionByWinograd) {
+  for (int trial = 0; trial < 12; ++trial) {
+    const int kernel = trial % 2 ? 3 : 5, in = 16 * DRAW(2, 3);
+    const int out = 16 * DRAW(2, 3), h = DRAW(16, 23), w = DRAW(16, 23);
+    // Even a third of the batch, unpadded, must be worth the transforms.
+    const engines::ConvShape third{6,
+                                   1,
+                                   in,
+                                   out,
+                                   {h, w},
+                                   {h - kernel + 1, w - kernel + 1},
+                                   {kernel, kernel},
+                                   {1, 1},
+                                   {0, 0},
+                                   {1, 1}};
+    ASSERT_GT(engines::WinogradSpeedup(third), 1.1);
+    this->CompareConvolution(
+        Text("num_output: %d kernel_size: %d pad_h: %d pad_w: %d", out, kernel,
+             DRAW(0, 4), DRAW(0, 2)),
+        {{DRAW(17, 18), in, h, w}});
+  }
+}
+
+TYPED_TEST(EngineTest, ConvolutionOfOnePixel) {
+  for (int trial = 0; trial < 12; ++trial) {
+    this->CompareConvolution(
+        Text("num_output: %d kernel_size: 1 stride_h: %d stride_w: %d",
+             DRAW(1, 70), DRAW(1, 2), DRAW(1, 3)),
+        {{DRAW(17, 18), DRAW(1, 40), DRAW(24, 30), DRAW(24, 30)}});
+  }
+}
+
+TYPED_TEST(EngineTest, ConvolutionInRareForms) {
+  this->CompareConvolution("num_output: 3 kernel_size: 2", {{2, 3, 4, 5, 6}});
+  this->CompareConvolution("num_output: 3 kernel_size: 2", {{2, 3, 7}});
+  this->CompareConvolution("num_output: 3 kernel_size: 2 axis: 2",
+                           {{2, 3, 4, 5, 6}});
+  this->CompareConvolution("num_output: 3 kernel_size: 4 stride: 2",
+                           {{2, 3, 3, 6}, {2, 3, 6, 6}});
+  this->Compare(LayerText("Convolution",
+                          "bottom: 'x1' top: 'z' convolution_param { "
+                          "num_output: 4 kernel_size: 3 }"),
+                {{2, 3, 6, 5}}, 2);
+}
+
+TYPED_TEST(EngineTest, ReLU) {
+  this->input_step_ = 0.125;
+  for (int trial = 0; trial < 12; ++trial) {
+    const string slope =
+        this->Coin() ? "" : "relu_param { negative_slope: .1 }";
+    this->Compare(LayerText("ReLU", slope, "x0", this->Top()),
+                  {this->AnyShape(), this->AnyShape()});
+  }
+}
+
+TYPED_TEST(EngineTest, PReLU) {
+  this->input_step_ = 0.125;
+  for (int trial = 0; trial < 24; ++trial) {
+    this->Compare(
+        LayerText("PReLU",
+                  Text("prelu_param { channel_shared: %d }", trial % 4 == 0),
+                  "x0", this->Top()),
+        {this->AnyShape()});
+  }
+}
+
+TYPED_TEST(EngineTest, Pooling) {
+  this->input_step_ = 0.25;
+  for (int trial = 0; trial < 80; ++trial) {
+    const int h = DRAW(1, 4), w = DRAW(1, 4);
+    const string window =
+        trial % 10 < 2
+            ? "global_pooling: true"
+            : Text(
+                  "kernel_h: %d kernel_w: %d stride_h: %d stride_w: %d "
+                  "pad_h: %d pad_w: %d round_mode: %s",
+                  h, w, DRAW(1, h), DRAW(1, w), DRAW(0, h - 1), DRAW(0, w - 1),
+                  this->Coin() ? "CEIL" : "FLOOR");
+    this->Compare(LayerText("Pooling", Text("pooling_param { pool: %s %s }",
+                                            trial % 2 ? "MAX" : "AVE", window)),
+                  {{DRAW(1, 9), DRAW(1, 20), DRAW(4, 40), DRAW(4, 40)},
+                   {2, 3, DRAW(4, 9), DRAW(4, 9)}});
+  }
+}
+
+TYPED_TEST(EngineTest, BatchNorm) {
+  for (int trial = 0; trial < 32; ++trial) {
+    Shape shape = this->AnyShape();
+    shape[0] += 6;  // Two or three close values would magnify all rounding.
+    Shape larger = shape;
+    larger[0] += 3;
+    this->Compare(
+        LayerText("BatchNorm",
+                  Text("batch_norm_param { use_global_stats: %d eps: 0.001 "
+                       "moving_average_fraction: 0.8 }",
+                       trial % 4 == 0),
+                  "x0", this->Top()),
+        {shape, larger});
+  }
+}
+
+TYPED_TEST(EngineTest, BatchNormFarFromZero) {
+  // E(x^2) - E(x)^2 would be wrong by about a fifth here.
+  this->input_mean_ = 1000;
+  this->tolerance_ = 2e-3;
+  this->Compare(LayerText("BatchNorm", ""), {{16, 5, 6, 6}});
+}
+
+TYPED_TEST(EngineTest, Scale) {
+  for (int trial = 0; trial < 32; ++trial) {
+    Shape shape = this->AnyShape();
+    ++shape[0];  // On one image, Caffe's own layer forgets earlier gradients.
+    this->Compare(LayerText("Scale",
+                            Text("scale_param { bias_term: %d num_axes: %d }",
+                                 this->Coin(), trial % 4 ? 1 : -DRAW(0, 1)),
+                            "x0", this->Top()),
+                  {shape});
+  }
+  this->Compare(LayerText("Scale", "bottom: 'x1' scale_param { axis: 0 }"),
+                {{3, 4, 5}}, 2);
+}
+
+TYPED_TEST(EngineTest, EltwiseAndSplit) {
+  for (int trial = 0; trial < 12; ++trial) {
+    const int terms = DRAW(2, 4);
+    string bottoms, weights = "coeff: 0.5";
+    for (int i = 1; i < terms; ++i) {
+      bottoms += Text("bottom: 'x%d' ", DRAW(0, 1));
+      weights += Text(" coeff: %d", DRAW(-2, 2));
+    }
+    if (this->Coin()) bottoms += "eltwise_param { " + weights + " }";
+    this->Compare(LayerText("Eltwise", bottoms), {this->AnyShape()}, 2);
+  }
+  this->Compare(LayerText("Split", ""), {{3, 5}});
+}
+
+TEST(EngineChoice, CaffeIsThereWhenAskedFor) {
+  const string layers =
+      LayerText(
+          "Convolution",
+          "convolution_param { num_output: 1 kernel_size: 1 engine: %1% }") +
+      LayerText("ReLU", "relu_param { engine: %1% }", "y") +
+      LayerText("Pooling", "pooling_param { kernel_size: 2 engine: %1% }", "y",
+                "z");
+  const Shape shape{1, 1, 2, 2};
+  EXPECT_EQ(EnginesIn(*Build(Text(layers, "CAFFE"), 1, shape, "")), 0);
+  EXPECT_EQ(EnginesIn(*Build(Text(layers, "DEFAULT"), 1, shape, "")), 3);
+  EXPECT_EQ(EnginesIn(*Build(Text(layers, "CUDNN"), 1, shape, "")), 3);
+  EXPECT_EQ(EnginesIn(*Build(Text(layers, "DEFAULT"), 1, shape, "caffe")), 0);
+  EXPECT_THROW(Build(Text(layers, "DEFAULT"), 1, shape, "fast"), Error);
+  unsetenv("CAFFE_ENGINE");
+}
+
+}  // namespace
+}  // namespace caffe
