@@ -33,7 +33,7 @@ def record(tag: bytes, strokes: Image.Image, random: np.random.Generator) -> byt
     bent = bent.crop(bent.getbbox())
     pixels = (255 - np.asarray(bent) * random.uniform(0.6, 0.9)).astype(np.uint8)
     header = struct.pack("<I2sHH", 10 + pixels.size, tag, *bent.size)
-    return header + pixels.tobytes()
+    return header + bytes(pixels)
 
 
 def main(font_file: str, out: str, writers: str, first: str = "0") -> None:

@@ -1,6 +1,9 @@
 import io
 import json
 import shutil
+import signal
+import subprocess
+import time
 import tracemalloc
 from collections import Counter
 
@@ -8,7 +11,14 @@ import lmdb
 import numpy as np
 import pytest
 from PIL import Image
-from workflow_samples import contents, pattern, run_cli, write_folders, write_idx
+from workflow_samples import (
+    COMMAND,
+    contents,
+    pattern,
+    run_cli,
+    write_folders,
+    write_idx,
+)
 
 import centerloss
 from caffe.proto import caffe_pb2
@@ -47,7 +57,9 @@ def test_folders_become_shuffled_datums_in_caffes_layout(tmp_path):
     }
 
 
-def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path):
+def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_BATCH_BYTES", 3000)
+
     def order(name, **options):
         return contents(
             centerloss.convert(photos / "new", tmp_path / name, **options)["all"]
@@ -148,6 +160,23 @@ def test_an_unreadable_image_is_named_and_nothing_is_left(tmp_path):
     assert (dataset.counts, dataset.skipped) == ([3, 2], {"unreadable images": 1})
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_conversion_leaves_no_data_set_and_no_worker(tmp_path, stop):
+    write_folders(tmp_path / "in", [0], [0])
+    (tmp_path / "in/list.txt").write_text("c0/c0_0000.png 0\n" * 20_000)
+    arguments = ["convert", tmp_path / "in/list.txt", tmp_path / "out", "--workers=2"]
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
+        while sum(p.stat().st_size for p in tmp_path.glob(".*/pile-*")) < 500_000:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(stop)
+        # The pipe stays open for as long as any worker lives.
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert not (tmp_path / "out").exists()
+    centerloss.convert(tmp_path / "in", tmp_path / "out")
+    assert {path.name for path in tmp_path.iterdir()} == {"in", "out"}
+
+
 def test_nothing_is_overwritten_unasked(tmp_path):
     source = write_folders(tmp_path / "in", range(2), range(3))
     out = tmp_path / "out"
@@ -206,6 +235,7 @@ def test_lists_map_sparse_labels_however_they_are_typed(tmp_path, text):
         (b"missing.png 1\na.png 0\n", "line 1"),
         (b"a.png\n", "line 1"),
         (b"a.png 0 12 40\n", "line 1"),
+        (b"a.png 0\na.png NaN\n", "line 2"),
         (b"a.png 0.5\n", "line 1"),
         ("a.png 0\n".encode("utf-16"), "not UTF-8"),
         (b"", "no lines"),

@@ -11,11 +11,8 @@ from centerloss.data.images import SUFFIXES
 from centerloss.data.source import Sample, Source, natural_order
 from centerloss.errors import Error
 
-# An image, whose path may hold spaces, and then a whole number or a name.
-_LIST_LINES = (
-    re.compile(r"(.+?)[\s,;|]+\"?([-+]?\d{1,30})(?:\.0*)?\"?"),
-    re.compile(r"(.+?\.\w+\"?)[\s,;|]+\"?([^\W\d][^\"\t,;|]*)\"?"),
-)
+# The label is what follows the last separator, so that paths may hold spaces.
+_LIST_LINE = re.compile(r'"?(.+?)"?[\s,;|]+"?([-+]?\d{1,30})(?:\.0*)?"?')
 
 
 def is_litter(name: str) -> bool:
@@ -101,16 +98,12 @@ def open_list(path: Path, root: Path | None = None) -> Source:
     base = root or path.parent
 
     def parse(line: str) -> Sample | None:
-        for pattern in _LIST_LINES:
-            match = pattern.fullmatch(line)
-            if match is None:
-                continue
-            label = str(int(match[2])) if pattern is _LIST_LINES[0] else match[2]
-            name = match[1].strip('"').replace("\\", "/")
+        if match := _LIST_LINE.fullmatch(line):
+            name = match[1].replace("\\", "/")
             # Caffe joins the root and the name as text, so "/a.png" is common.
             for file in (base / name, base / name.lstrip("/")):
                 if os.path.isfile(file):
-                    return Sample(unicodedata.normalize("NFC", label), file)
+                    return Sample(str(int(match[2])), file)
         return None
 
     def samples() -> Iterator[Sample]:
@@ -122,11 +115,11 @@ def open_list(path: Path, root: Path | None = None) -> Source:
             elif started or any(map(is_image, re.split(r'[\s,;|"]', line))):
                 raise Error(
                     f"{path}, line {number}: {line[:200]!r} is not an existing image "
-                    f"and a label. Images are looked for in {base}; `convert --root` "
-                    "names another folder"
+                    f"and then a whole number. Images are looked for in {base}; "
+                    "`convert --root` names another folder"
                 )
 
     counts = Counter(sample.label for sample in samples())
     if not counts:
-        raise Error(f"{path} has no lines of the form 'image.png label'")
+        raise Error(f"{path} has no lines of the form 'image.png 3'")
     return Source(counts, samples)

@@ -1,33 +1,21 @@
 """A stream of labelled images, whatever they are stored in."""
 
-import os
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from centerloss.data.images import AnyImage, ImageFormat, Pixels
+from centerloss.data.images import AnyImage, ImageFormat
 from centerloss.errors import Error
-
-
-class UnreadableImage(Error):
-    """One image of a source could not be decoded."""
 
 
 class Sample(NamedTuple):
     label: str
     image: AnyImage
-
-
-class Batch(NamedTuple):
-    samples: list[Sample]
-    pixels: Pixels  # One image for each sample.
-    unreadable: list[str]  # One message for each image that was left out.
 
 
 @dataclass(frozen=True)
@@ -98,41 +86,3 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts "s2" before "s10"."""
     parts = re.split(r"([0-9]{1,30})", name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-
-def load_batches(
-    samples: Iterable[Sample],
-    format: ImageFormat,
-    size: int,
-    skip_unreadable: bool = False,
-    workers: int | None = None,
-) -> Iterator[Batch]:
-    """Decode `samples` in order, on threads that stay a few batches ahead."""
-
-    def load(group: list[Sample]) -> Batch:
-        pixels = np.empty((len(group), *format.shape), np.uint8)
-        kept: list[Sample] = []
-        unreadable = []
-        for sample in group:
-            try:
-                pixels[len(kept)] = format.load(sample.image)
-                kept.append(sample)
-            except Error as error:
-                if not skip_unreadable:
-                    raise UnreadableImage(str(error)) from error
-                unreadable.append(str(error))
-        return Batch(kept, pixels[: len(kept)], unreadable)
-
-    workers = workers or len(os.sched_getaffinity(0))
-    stream = iter(samples)
-    pending: deque[Future[Batch]] = deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        while group := list(islice(stream, size)):
-            pending.append(pool.submit(load, group))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -17,9 +17,10 @@ import lmdb
 import numpy as np
 
 from caffe.proto import caffe_pb2
+from centerloss.data.batches import load_batches
 from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat, Pixels
-from centerloss.data.source import Source, load_batches
+from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.report import log, progress
 

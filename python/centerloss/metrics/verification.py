@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from centerloss.metrics.classification import Floats, Labels
 from centerloss.report import progress
 
-BLOCK = 2048
+BLOCK = 1024
 # Pairs are counted in bins, not kept. A bin is the leading bits of the float32
 # distance 1 - cosine, so it is 0.003% wide however close the features lie.
 _SHIFT = 8
@@ -44,8 +44,10 @@ class Roc:
 
     @classmethod
     def from_scores(cls, similarity: Floats, same: NDArray[np.bool_]) -> "Roc":
-        bins = _bins(similarity.astype(np.float32))
-        return cls.from_bins(_count(bins[same]), _count(bins[~same]))
+        bins = np.zeros((2, _BINS), np.int64)
+        _count(similarity[same], bins[0])
+        _count(similarity[~same], bins[1])
+        return cls.from_bins(bins[0], bins[1])
 
     def at(self, far: float) -> dict[str, float | None]:
         """The best TAR within `far`; None where too few pairs could show that FAR."""
@@ -76,40 +78,49 @@ def unit(features: Floats) -> NDArray[np.float32]:
 def all_pairs(features: Floats, labels: Labels) -> tuple[float, Roc]:
     """Rank-1 and the ROC of each row against all the rest, a block at a time.
 
-    Rank-1 is over the rows whose class has another row. `features` may be on disk.
+    Rank-1 is over the rows whose class has another row, and a tie is a miss.
+    `features` may be on disk.
     """
-    rows = len(labels)
-    best, nearest = np.full(rows, -np.inf, np.float32), np.zeros(rows, np.int64)
-    every, same = np.zeros(_BINS, np.int64), np.zeros(_BINS, np.int64)
-
-    def improve(block: slice, similarity: Floats, others: slice) -> None:
-        top = similarity.max(axis=1)
-        better = np.flatnonzero(top > best[block])
-        best[block][better] = top[better]
-        nearest[block][better] = others.start + similarity[better].argmax(axis=1)
-
-    blocks = [slice(start, start + BLOCK) for start in range(0, rows, BLOCK)]
+    # In class order, most pairs of blocks hold no same-class pair.
+    order = np.argsort(labels, kind="stable")
+    blocks = np.split(order, range(BLOCK, len(order), BLOCK))
+    same, different = _Tally(len(labels)), _Tally(len(labels))
     with progress("comparing", math.comb(len(blocks) + 1, 2), "block") as bar:
         for index, first in enumerate(blocks):
             left = unit(features[first])
             for second in blocks[index:]:
                 similarity = left @ unit(features[second]).T
-                matches = labels[first, None] == labels[None, second]
-                if first is second:
-                    np.fill_diagonal(similarity, -np.inf)
-                    improve(first, similarity, second)
-                    once = np.tri(len(left), k=-1, dtype=bool)
-                    similarity, matches = similarity[once], matches[once]
+                if labels[first[-1]] < labels[second[0]]:
+                    different.add(similarity, first, second)
                 else:
-                    improve(first, similarity, second)
-                    improve(second, similarity.T, first)
-                bins = _bins(similarity)
-                every += _count(bins)
-                same += _count(bins[matches])
+                    matches = labels[first, None] == labels[None, second]
+                    once = ~np.tri(len(first), dtype=bool) if first is second else True
+                    same.add(similarity, first, second, matches & once)
+                    different.add(similarity, first, second, ~matches & once)
                 bar.update()
-    probes = np.bincount(labels)[labels] > 1
-    rank1 = float((labels[nearest] == labels)[probes].mean())
-    return rank1, Roc.from_bins(same, every - same)
+    rank1 = np.mean((same.best > different.best)[np.isfinite(same.best)])
+    return float(rank1), Roc.from_bins(same.bins, different.bins)
+
+
+class _Tally:
+    """Of one kind of pair: how many fell in each bin, and each row's most similar."""
+
+    def __init__(self, rows: int) -> None:
+        self.bins = np.zeros(_BINS, np.int64)
+        self.best = np.full(rows, -np.inf, np.float32)
+
+    def add(
+        self,
+        similarity: Floats,
+        first: Labels,
+        second: Labels,
+        mask: NDArray[np.bool_] | None = None,
+    ) -> None:
+        _count(similarity if mask is None else similarity[mask], self.bins)
+        if mask is not None:
+            similarity = np.where(mask, similarity, -np.inf)
+        for rows, axis in ((first, 1), (second, 0)):
+            self.best[rows] = np.maximum(self.best[rows], similarity.max(axis=axis))
 
 
 def fold_accuracies(
@@ -129,13 +140,9 @@ def fold_accuracies(
     return np.array(accuracies)
 
 
-def _bins(similarity: Floats) -> NDArray[np.int32]:
-    distance = np.float32(1) - similarity
-    bins = distance.clip(_NEAREST, _FARTHEST, out=distance).view(np.int32)
-    bins >>= _SHIFT
-    bins -= _FIRST_BIN
-    return bins
-
-
-def _count(bins: NDArray[np.int32]) -> NDArray[np.int64]:
-    return np.bincount(bins.ravel(), minlength=_BINS)
+def _count(similarity: Floats, bins: NDArray[np.int64]) -> None:
+    distance = np.subtract(1, similarity.ravel(), dtype=np.float32)
+    indices = distance.clip(_NEAREST, _FARTHEST, out=distance).view(np.int32)
+    indices >>= _SHIFT
+    indices -= _FIRST_BIN
+    np.add.at(bins, indices, 1)

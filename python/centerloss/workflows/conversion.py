@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from centerloss.data import dataset, gnt, mnist
+from centerloss.data.batches import UnreadableImage
 from centerloss.data.dataset import Dataset
 from centerloss.data.discover import (
     find_splits,
@@ -13,7 +14,7 @@ from centerloss.data.discover import (
     suggest_format,
 )
 from centerloss.data.images import ImageFormat
-from centerloss.data.source import Source, UnreadableImage, merge
+from centerloss.data.source import Source, merge
 from centerloss.data.writer import check_disk, write_dataset
 from centerloss.errors import Error
 from centerloss.files import PathLike, check_output, whole_folder

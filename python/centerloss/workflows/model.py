@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe.proto import caffe_pb2
+from centerloss.data.batches import load_batches
 from centerloss.data.discover import pick_split
 from centerloss.data.inputs import Inputs, open_inputs, open_labelled
-from centerloss.data.source import Sample, Source, load_batches
+from centerloss.data.source import Sample, Source
 from centerloss.errors import Error
 from centerloss.files import (
     PathLike,
