@@ -49,6 +49,8 @@ Stepper* create(const char* solver, bool doubles, bool gpu) {
   return doubles ? Make<double>(param) : Make<float>(param);
 }
 
+void destroy(Stepper* stepper) { delete stepper; }
+
 void step(Stepper* stepper, void* features, void* labels) {
   stepper->step(features, labels);
 }

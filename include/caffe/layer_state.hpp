@@ -23,6 +23,11 @@ class LayerState {
   virtual std::string Export() = 0;
   /// Replaces the stage with the sum of these, taken in order.
   virtual void Merge(const std::vector<std::string>& stages) = 0;
+
+  /// Set by the net when nothing can add to the stage, or look at the blobs,
+  /// between this Backward and the commit. Backward may then commit by itself,
+  /// while the values are in the cache.
+  bool commit_follows = false;
 };
 
 }  // namespace caffe

@@ -3,23 +3,23 @@
 
 #include <vector>
 
+#include "centerloss/class_index.hpp"
 #include "centerloss/rule.hpp"
 #include "centerloss/stage.hpp"
 
 namespace centerloss {
 
-/// What the CPU kernels keep about one row between Forward and Backward.
-template <typename T>
-struct Row {
-  int label;
-  int slot;
-  bool opens_slot;
-  bool waiting;
-  T squared;
-  Weights<T> weights;
-};
-
-/// The CPU kernels. Results do not depend on the number of threads.
+/**
+ * The CPU kernels. Each thread keeps to its own part of the batch in every
+ * pass, because cache lines that change cores cost more than the arithmetic.
+ *
+ * - Few classes with many rows: the parts are stretches of the batch, which
+ *   stream from memory, and each part has its own sum for each class.
+ * - Otherwise rows are visited class by class and the parts are whole classes,
+ *   so a center is fetched once a pass and can move while it is in the cache.
+ *
+ * Sums have a fixed order, so results repeat for a given number of threads.
+ */
 template <typename T>
 class Cpu {
  public:
@@ -31,11 +31,42 @@ class Cpu {
   /// stage. Either may be null.
   void Backward(const Batch<T>& batch, const T* centers, T scale, T* gradient,
                 Stage<T>* stage);
-  void Commit(const Stage<T>& stage, T* centers) const;
+  /// Backward and Commit, for a batch that is the whole step. `empty` is
+  /// scratch.
+  void BackwardAndCommit(const Batch<T>& batch, T* centers, T scale,
+                         T* gradient, Stage<T>* empty);
+  /// Applies the stage, and empties it.
+  void Commit(Stage<T>* stage, T* centers) const;
+
+  /// A row of the batch. Its group is its class's number in this batch.
+  struct Visit {
+    int row, label, group;
+  };
 
  private:
+  /// Fills the members below, and returns the number of bad labels.
+  int Plan(const Batch<T>& batch);
+  void SortByClass();
+  template <typename Open, typename Close>
+  void SumPart(int part, const Batch<T>& batch, const T* centers, T scale,
+               T* gradient, Open open, Close close);
+  /// Calls take(visit, sum) at the last row of each class. It zeroes the sum.
+  template <typename Take>
+  void SumByClass(const Batch<T>& batch, const T* centers, T scale, T* gradient,
+                  Take take);
+
   Rule<T> rule_;
-  std::vector<Row<T>> rows_;
+  ClassIndex groups_;
+  std::vector<int> group_sizes_;
+  bool by_class_ = false;
+  /// The order of both passes, and where each part starts and ends in it.
+  std::vector<Visit> visits_;
+  std::vector<int> edges_;
+  std::vector<Weights<T>> weights_;
+
+  std::vector<Visit> unsorted_;
+  std::vector<int> per_group_;
+  std::vector<std::vector<T>> part_sums_;
 };
 
 }  // namespace centerloss

@@ -2,46 +2,30 @@
 #define CENTERLOSS_STAGE_HPP_
 
 #include <cstdint>
-#include <cstdlib>
-#include <memory>
 #include <string>
 #include <vector>
 
+#include "centerloss/class_index.hpp"
+
 namespace centerloss {
 
-/// The count and residual sum of each class seen since the last commit. Its
-/// size follows those classes, and never the number of classes there are.
+/// A slot for each class seen since the last commit, with its count of rows
+/// and its residual sum.
 template <typename T>
 class Stage {
  public:
-  struct Slot {
-    int label;
-    int64_t count;
-  };
-
   explicit Stage(int dim) : dim_(dim) {}
 
   int dim() const { return dim_; }
-  int size() const { return static_cast<int>(slots_.size()); }
-  const Slot* slots() const { return slots_.data(); }
-  T* sum(int slot) const { return sums_.get() + size_t(slot) * dim_; }
+  int size() const { return index_.size(); }
+  const int* labels() const { return index_.labels().data(); }
+  const int64_t* counts() const { return counts_.data(); }
+  T* sum(int slot) { return sums_.data() + size_t(slot) * dim_; }
+  const T* sum(int slot) const { return sums_.data() + size_t(slot) * dim_; }
 
-  /// Makes room for that many classes in all. Call it before Count.
-  void Reserve(size_t classes);
-
-  /// Counts rows of a class and returns its slot. If the slot is new, so is
-  /// its sum: the caller overwrites it.
-  int Count(int label, int64_t rows, bool* is_new) {
-    int& entry = index_[Find(label)];
-    *is_new = entry < 0;
-    if (*is_new) {
-      entry = size();
-      slots_.push_back({label, 0});
-    }
-    slots_[entry].count += rows;
-    return entry;
-  }
-
+  /// Counts rows of a class and returns its slot. If the slot is new, its sum
+  /// is stale and the caller overwrites it.
+  int Count(int label, int64_t rows);
   void Add(int label, int64_t rows, const T* residual_sum);
   void Clear();
 
@@ -50,25 +34,10 @@ class Stage {
   void Import(const std::string& records, int classes);
 
  private:
-  struct Free {
-    void operator()(T* pointer) const { std::free(pointer); }
-  };
-
-  // Open addressing, with Fibonacci hashing to spread consecutive labels.
-  size_t Find(int label) const {
-    size_t at = (uint64_t(label) * 0x9E3779B97F4A7C15u) >> shift_;
-    while (index_[at] >= 0 && slots_[index_[at]].label != label) {
-      at = (at + 1) & (index_.size() - 1);
-    }
-    return at;
-  }
-
   int dim_;
-  int shift_ = 0;
-  size_t capacity_ = 0;
-  std::vector<int> index_;
-  std::vector<Slot> slots_;
-  std::unique_ptr<T, Free> sums_;
+  ClassIndex index_;
+  std::vector<int64_t> counts_;
+  std::vector<T> sums_;  // Never shrinks, so a steady step clears nothing.
 };
 
 }  // namespace centerloss

@@ -4,229 +4,230 @@
 
 #include <algorithm>
 
-#include "caffe/util/simd.hpp"
+#include "cpu_kernels.hpp"
 
 namespace centerloss {
 namespace {
 
-// Below this many values for each thread, waking it costs more than it saves.
-constexpr size_t kValuesPerThread = 32 << 10;
-// Rows that are turned from (dim, inner) to row-major order at a time.
-constexpr int kTileRows = 32;
+// With fewer values than this, a thread costs more to start than it saves.
+constexpr size_t kValuesPerThread = 48 << 10;
+// Positions that are turned from planes to rows at a time.
+constexpr int kTileRows = 256;
 
-struct Range {
-  int begin, end;
-  int size() const { return end - begin; }
-};
+int PartsFor(size_t values) {
+  return std::clamp<size_t>(values / kValuesPerThread, 1,
+                            omp_get_max_threads());
+}
 
-/// Calls work(range) on up to one thread for each `step` of the items.
 template <typename Work>
-void Split(int items, int step, size_t values, Work work) {
-  const int steps = (items - 1) / step + 1;
-  const int threads =
-      std::min<size_t>({values / kValuesPerThread, size_t(steps),
-                        size_t(omp_get_max_threads())});
-  if (threads <= 1) return work(Range{0, items});
-#pragma omp parallel num_threads(threads)
-  {
-    const auto edge = [&](int64_t part) -> int {
-      return std::min<int64_t>(items,
-                               steps * part / omp_get_num_threads() * step);
-    };
-    work(Range{edge(omp_get_thread_num()), edge(omp_get_thread_num() + 1)});
-  }
+void ForEachPart(int parts, Work work) {
+  if (parts == 1) return work(0);
+#pragma omp parallel for num_threads(parts) schedule(static)
+  for (int part = 0; part < parts; ++part) work(part);
 }
 
-// Centers are scattered over a large table, which the hardware cannot foresee.
+// Scratch starts on a cache line of its own, which no other thread writes.
 template <typename T>
-inline void Prefetch(const T* values, int count) {
-  const int bytes = std::min<size_t>(count * sizeof(T), 2048);
-  for (int at = 0; at < bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(values) + at);
-  }
+T* LineStart(std::vector<T>* scratch) {
+  return scratch->data() + (-uintptr_t(scratch->data()) % 64) / sizeof(T);
 }
 
 template <typename T>
-inline bool AllZero(const T* values, int count) {
-  return std::all_of(values, values + count, [](T v) { return v == 0; });
+T* Zeroed(std::vector<T>* scratch, size_t count) {
+  scratch->assign(count + 128 / sizeof(T), 0);
+  return LineStart(scratch);
 }
 
-/// Rows of features, `stride` apart, with the centers' matching columns.
-template <typename T>
-struct Tile {
-  const T* features;
-  size_t stride;
-  Range rows, columns;
-};
-
-template <typename T>
-CAFFE_SIMD_CLONES void Transpose(const T* __restrict from, size_t from_stride,
-                                 int height, int width, T* __restrict to,
-                                 size_t to_stride) {
-  for (int y = 0; y < height; ++y) {
-    for (int x = 0; x < width; ++x) {
-      to[x * to_stride + y] = from[y * from_stride + x];
-    }
-  }
-}
-
-/// Calls work(tile, gradient) on row-major views of the batch. Per-position
-/// features go through a buffer, as does their gradient on its way back.
+/// Calls work(tile) on the visits [begin, end). Per-position features go
+/// through a buffer, as does their gradient on its way back.
 template <typename T, typename Work>
-void ForEachTile(const Batch<T>& batch, Range rows, Range columns, T* gradient,
-                 Work work) {
-  const size_t dim = batch.dim, inner = batch.inner;
+void ForEachTile(const Batch<T>& batch, const typename Cpu<T>::Visit* visits,
+                 int begin, int end, T* gradient, Work work) {
+  const int dim = batch.dim, inner = batch.inner;
   if (inner == 1) {
-    const size_t at = rows.begin * dim + columns.begin;
-    return work(Tile<T>{batch.features + at, dim, rows, columns},
-                gradient ? gradient + at : nullptr);
+    return work(Tile<T>{visits, begin, end, batch.features, gradient, 0,
+                        size_t(dim), dim});
   }
-  const size_t stride = columns.size() + 16;  // Not a power of two: cache sets.
-  std::vector<T> buffer(2 * kTileRows * stride);
-  T *in = buffer.data(), *out = in + kTileRows * stride;
-  for (int row = rows.begin, count; row < rows.end; row += count) {
-    count =
-        std::min<int>({kTileRows, rows.end - row, int(inner - row % inner)});
-    const size_t at = (row / inner * dim + columns.begin) * inner + row % inner;
-    Transpose(batch.features + at, inner, columns.size(), count, in, stride);
-    work(Tile<T>{in, stride, {row, row + count}, columns},
-         gradient ? out : nullptr);
-    if (gradient) {
-      Transpose(out, stride, count, columns.size(), gradient + at, inner);
-    }
-  }
-}
-
-template <typename T>
-CAFFE_SIMD_CLONES void Distances(Tile<T> tile, const T* centers,
-                                 bool first_batch, Row<T>* rows) {
-  constexpr int kLanes = 128 / sizeof(T);  // Two chains of the widest vector.
-  const int dim = tile.columns.size();
-  const T* x = tile.features;
-  for (int i = tile.rows.begin; i < tile.rows.end; ++i, x += tile.stride) {
-    if (i + 2 < tile.rows.end && rows[i + 2].label >= 0) {
-      Prefetch(centers + size_t(rows[i + 2].label) * dim, dim);
-    }
-    if (rows[i].label < 0) continue;
-    const T* c = centers + size_t(rows[i].label) * dim;
-    T squared = 0;
-    int d = 0;
-    if (dim >= kLanes) {
-      T lanes[kLanes] = {};
-      for (; d + kLanes <= dim; d += kLanes) {
-#pragma omp simd
-        for (int k = 0; k < kLanes; ++k) {
-          lanes[k] += (x[d + k] - c[d + k]) * (x[d + k] - c[d + k]);
-        }
-      }
-#pragma omp simd reduction(+ : squared)
-      for (int k = 0; k < kLanes; ++k) squared += lanes[k];
-    }
-    for (; d < dim; ++d) squared += (x[d] - c[d]) * (x[d] - c[d]);
-    rows[i].squared = squared;
-    rows[i].waiting = first_batch && AllZero(c, dim);
-  }
-}
-
-template <typename T>
-CAFFE_SIMD_CLONES void Residuals(Tile<T> tile, const T* centers, int dim,
-                                 const Row<T>* rows, T scale, T* gradient,
-                                 T* sums) {
-  const int width = tile.columns.size();
-  centers += tile.columns.begin;
-  for (int i = tile.rows.begin; i < tile.rows.end; ++i) {
-    if (i + 2 < tile.rows.end && rows[i + 2].label >= 0) {
-      Prefetch(centers + size_t(rows[i + 2].label) * dim, width);
-    }
-    const Row<T>& row = rows[i];
-    const size_t at = (i - tile.rows.begin) * tile.stride;
-    const T* __restrict x = tile.features + at;
-    T* __restrict g = gradient ? gradient + at : nullptr;
-    if (row.label < 0) {
-      if (g) std::fill_n(g, width, T{0});
-      continue;
-    }
-    const T* __restrict c = centers + size_t(row.label) * dim;
-    T* __restrict sum =
-        sums ? sums + size_t(row.slot) * dim + tile.columns.begin : nullptr;
-    const T pull = scale * row.weights.pull, step = row.weights.step;
-    const bool opens = row.opens_slot;
-    // The compiler makes one branch-free loop for each case.
-    for (int d = 0; d < width; ++d) {
-      const T residual = x[d] - c[d];
-      if (g) g[d] = pull * residual;
-      if (sum) sum[d] = opens ? step * residual : sum[d] + step * residual;
-    }
-  }
-}
-
-template <typename T>
-CAFFE_SIMD_CLONES void MoveCenters(const Stage<T>& stage, Range slots,
-                                   const Rule<T>& rule, T* centers) {
-  const int dim = stage.dim();
-  for (int i = slots.begin; i < slots.end; ++i) {
-    if (i + 2 < slots.end) {
-      Prefetch(centers + size_t(stage.slots()[i + 2].label) * dim, dim);
-    }
-    T* __restrict c = centers + size_t(stage.slots()[i].label) * dim;
-    const T* __restrict sum = stage.sum(i);
-    const T rate =
-        rule.Rate(stage.slots()[i].count, rule.first_batch && AllZero(c, dim));
-    for (int d = 0; d < dim; ++d) c[d] += rate * sum[d];
+  const size_t stride = dim + 16;  // A power of two would crowd one cache set.
+  const int most = std::min(kTileRows, inner);
+  std::vector<T> buffer(2 * most * stride);
+  T *in = buffer.data(), *out = gradient ? in + most * stride : nullptr;
+  for (int row = begin, count; row < end; row += count) {
+    count = std::min({most, end - row, inner - row % inner});
+    const size_t at = size_t(row / inner) * dim * inner + row % inner;
+    Transpose<true>(batch.features + at, inner, in, stride, dim, count);
+    work(Tile<T>{visits, row, row + count, in, out, row, stride, dim});
+    if (out) Transpose<false>(out, stride, gradient + at, inner, dim, count);
   }
 }
 
 }  // namespace
 
 template <typename T>
+int Cpu<T>::Plan(const Batch<T>& batch) {
+  const int rows = batch.rows();
+  const int most_groups = std::min(rows, rule_.labels.classes);
+  groups_.Clear();
+  groups_.Reserve(most_groups);
+  group_sizes_.assign(most_groups, 0);
+  visits_.resize(rows);
+  weights_.resize(rows);
+  int bad = 0;
+  for (int row = 0; row < rows; ++row) {
+    const int label = rule_.labels.ClassOf(batch.labels[row]);
+    const int group = label < 0 ? kIgnored : groups_.Add(label);
+    if (label >= 0) ++group_sizes_[group];
+    bad += label == kBadLabel;
+    visits_[row] = {row, label, group};
+  }
+
+  int parts = PartsFor(size_t(rows) * batch.dim);
+  const int rows_per_class = rows / std::max(1, groups_.size());
+  by_class_ = batch.inner == 1 && rows_per_class < 4 * parts;
+  if (by_class_) {
+    SortByClass();
+  } else {
+    parts = std::min(parts, rows_per_class);  // Their sums fit in one batch.
+  }
+  edges_.assign(1, 0);
+  for (int part = 1; part <= parts; ++part) {
+    int edge = int64_t{rows} * part / parts;
+    while (by_class_ && edge > 0 && edge < rows && visits_[edge].label >= 0 &&
+           visits_[edge].label == visits_[edge - 1].label) {
+      ++edge;
+    }
+    edges_.push_back(edge);
+  }
+  part_sums_.resize(parts);
+  return bad;
+}
+
+template <typename T>
+void Cpu<T>::SortByClass() {
+  if (size_t(groups_.size()) == visits_.size()) return;
+  std::vector<int>& next = per_group_;
+  next.resize(groups_.size());
+  int next_ignored = 0;
+  for (int group = 0; group < groups_.size(); ++group) {
+    next[group] = next_ignored;
+    next_ignored += group_sizes_[group];
+  }
+  unsorted_.resize(visits_.size());
+  unsorted_.swap(visits_);
+  for (const Visit& visit : unsorted_) {
+    visits_[visit.label < 0 ? next_ignored++ : next[visit.group]++] = visit;
+  }
+}
+
+template <typename T>
 Totals Cpu<T>::Forward(const Batch<T>& batch, const T* centers) {
   Totals totals{};
-  rows_.resize(batch.rows());
-  for (int i = 0; i < batch.rows(); ++i) {
-    rows_[i].label = rule_.labels.ClassOf(batch.labels[i]);
-    totals.bad += rows_[i].label == kBadLabel;
-  }
+  totals.bad = Plan(batch);
   if (totals.bad) return totals;
 
-  Split(batch.rows(), 1, rows_.size() * batch.dim, [&](Range rows) {
-    ForEachTile<T>(batch, rows, {0, batch.dim}, nullptr, [&](Tile<T> tile, T*) {
-      Distances(tile, centers, rule_.first_batch, rows_.data());
-    });
+  std::vector<Totals> parts(edges_.size() - 1);
+  ForEachPart(parts.size(), [&](int part) {
+    Totals mine{};
+    ForEachTile<T>(batch, visits_.data(), edges_[part], edges_[part + 1],
+                   nullptr, [&](const Tile<T>& tile) {
+                     mine.Add(WeighRows(tile, centers, rule_, weights_.data()));
+                   });
+    parts[part] = mine;
   });
-  for (Row<T>& row : rows_) {
-    if (row.label < 0) continue;
-    row.weights = rule_.Weigh(row.squared, row.waiting, &totals);
-  }
+  for (const Totals& part : parts) totals.Add(part);
   return totals;
+}
+
+template <typename T>
+template <typename Open, typename Close>
+void Cpu<T>::SumPart(int part, const Batch<T>& batch, const T* centers, T scale,
+                     T* gradient, Open open, Close close) {
+  ForEachTile(batch, visits_.data(), edges_[part], edges_[part + 1], gradient,
+              [&](const Tile<T>& tile) {
+                SumResiduals(tile, centers, weights_.data(), scale, open,
+                             close);
+              });
+}
+
+template <typename T>
+template <typename Take>
+void Cpu<T>::SumByClass(const Batch<T>& batch, const T* centers, T scale,
+                        T* gradient, Take take) {
+  ForEachPart(edges_.size() - 1, [&](int part) {
+    T* sum = Zeroed(&part_sums_[part], batch.dim);
+    const Visit* visits = visits_.data();
+    const int end = edges_[part + 1];
+    SumPart(
+        part, batch, centers, scale, gradient, [=](int) { return sum; },
+        [=](int i) {
+          if (i + 1 < end && visits[i + 1].label == visits[i].label) return;
+          take(visits[i], sum);
+        });
+  });
 }
 
 template <typename T>
 void Cpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
                       T* gradient, Stage<T>* stage) {
-  if (stage) {
-    stage->Reserve(
-        std::min<size_t>(rule_.labels.classes, stage->size() + rows_.size()));
-    for (Row<T>& row : rows_) {
-      if (row.label >= 0)
-        row.slot = stage->Count(row.label, 1, &row.opens_slot);
+  const int dim = batch.dim, groups = groups_.size();
+  if (by_class_) {
+    const int old_slots = stage ? stage->size() : 0;
+    std::vector<int>& slots = per_group_;
+    slots.resize(groups);
+    for (int g = 0; stage && g < groups; ++g) {
+      slots[g] = stage->Count(groups_.labels()[g], group_sizes_[g]);
+    }
+    return SumByClass(batch, centers, scale, gradient,
+                      [&](const Visit& visit, T* sum) {
+                        if (!stage) return;
+                        const int slot = slots[visit.group];
+                        T* total = stage->sum(slot);
+                        if (slot >= old_slots) std::fill_n(total, dim, T{0});
+                        AddSum(sum, T{1}, dim, total);
+                      });
+  }
+
+  const int parts = edges_.size() - 1;
+  ForEachPart(parts, [&](int part) {
+    T* sums = Zeroed(&part_sums_[part], size_t(groups) * dim);
+    const Visit* visits = visits_.data();
+    SumPart(
+        part, batch, centers, scale, gradient,
+        [=](int i) { return sums + size_t(visits[i].group) * dim; },
+        [](int) {});
+  });
+  for (int part = 0; stage && part < parts; ++part) {
+    for (int g = 0; g < groups; ++g) {
+      stage->Add(groups_.labels()[g], part == 0 ? group_sizes_[g] : 0,
+                 LineStart(&part_sums_[part]) + size_t(g) * dim);
     }
   }
-  // Threads split the columns, so each sum adds its rows in batch order, with
-  // no locks, and one dominant class does not leave threads idle.
-  Split(batch.dim, 128 / sizeof(T), rows_.size() * batch.dim,
-        [&](Range columns) {
-          ForEachTile(batch, {0, batch.rows()}, columns, gradient,
-                      [&](Tile<T> tile, T* out) {
-                        Residuals(tile, centers, batch.dim, rows_.data(), scale,
-                                  out, stage ? stage->sum(0) : nullptr);
-                      });
-        });
 }
 
 template <typename T>
-void Cpu<T>::Commit(const Stage<T>& stage, T* centers) const {
-  Split(stage.size(), 1, size_t(stage.size()) * stage.dim(),
-        [&](Range slots) { MoveCenters(stage, slots, rule_, centers); });
+void Cpu<T>::BackwardAndCommit(const Batch<T>& batch, T* centers, T scale,
+                               T* gradient, Stage<T>* empty) {
+  if (!by_class_) {
+    Backward(batch, centers, scale, gradient, empty);
+    return Commit(empty, centers);
+  }
+  SumByClass(batch, centers, scale, gradient,
+             [rule = rule_, sizes = group_sizes_.data(), dim = batch.dim,
+              centers](const Visit& visit, T* sum) {
+               MoveCenter(rule, sizes[visit.group], sum, dim,
+                          centers + size_t(visit.label) * dim);
+             });
+}
+
+template <typename T>
+void Cpu<T>::Commit(Stage<T>* stage, T* centers) const {
+  const int64_t slots = stage->size();
+  const int parts = PartsFor(slots * stage->dim());
+  ForEachPart(parts, [&](int part) {
+    MoveCenters(stage, slots * part / parts, slots * (part + 1) / parts, rule_,
+                centers);
+  });
+  stage->Clear();
 }
 
 template class Cpu<float>;

@@ -123,10 +123,11 @@ struct Gpu<T>::Buffers {
 
   // Pinned memory, which the kernel writes directly: no copy is launched.
   Totals* block_totals = nullptr;
-  DeviceArray<int> keys, indices, sorted_keys, sorted_rows, slot_count;
+  DeviceArray<int> keys, indices, sorted_keys, sorted_rows, slots_used;
   DeviceArray<Weights<T>> weights;
   DeviceArray<T> row_features, row_gradient, sums, slot_sums;
-  DeviceArray<typename Stage<T>::Slot> slots;
+  DeviceArray<int> slot_labels;
+  DeviceArray<int64_t> slot_counts;
   DeviceArray<char> sort_scratch;
 };
 
@@ -188,19 +189,19 @@ void Gpu<T>::MoveStage(Stage<T>* stage) {
   const int rows = std::exchange(staged_rows_, 0), dim = staged_dim_;
   const int classes = rule_.labels.classes;
   const size_t most = std::min(rows, classes);
-  Check(cudaMemsetAsync(b.slot_count.Fit(1), 0, sizeof(int)));
-  Launch(PackRuns<T, typename Stage<T>::Slot>, rows,
-         ThreadsForColumns(dim, kThreads / 2), b.SortedRows(rows),
-         b.sums.data(), dim, classes, b.slot_count.data(), b.slots.Fit(most),
+  Check(cudaMemsetAsync(b.slots_used.Fit(1), 0, sizeof(int)));
+  Launch(PackRuns<T>, rows, ThreadsForColumns(dim, kThreads / 2),
+         b.SortedRows(rows), b.sums.data(), dim, classes, b.slots_used.data(),
+         b.slot_labels.Fit(most), b.slot_counts.Fit(most),
          b.slot_sums.Fit(most * dim));
 
-  const size_t count = b.slot_count.Download(1)[0];
+  const size_t count = b.slots_used.Download(1)[0];
   if (count == 0) return;
-  const auto slots = b.slots.Download(count);
+  const auto labels = b.slot_labels.Download(count);
+  const auto counts = b.slot_counts.Download(count);
   const auto sums = b.slot_sums.Download(count * dim);
-  stage->Reserve(std::min<size_t>(classes, stage->size() + count));
   for (size_t i = 0; i < count; ++i) {
-    stage->Add(slots[i].label, slots[i].count, &sums[i * dim]);
+    stage->Add(labels[i], counts[i], &sums[i * dim]);
   }
 }
 
@@ -215,9 +216,10 @@ void Gpu<T>::Commit(T* centers) {
 template <typename T>
 void Gpu<T>::Commit(const Stage<T>& stage, T* centers) {
   Buffers& b = *buffers_;
-  Launch(CommitSlots<T, typename Stage<T>::Slot>, stage.size(),
+  Launch(CommitSlots<T>, stage.size(),
          ThreadsForColumns(stage.dim(), kThreads / 2),
-         b.slots.Upload(stage.slots(), stage.size()),
+         b.slot_labels.Upload(stage.labels(), stage.size()),
+         b.slot_counts.Upload(stage.counts(), stage.size()),
          b.slot_sums.Upload(stage.sum(0), size_t(stage.size()) * stage.dim()),
          stage.dim(), rule_, centers);
 }

@@ -230,17 +230,19 @@ __global__ void CommitRuns(Sorted sorted, const T* __restrict__ sums, int dim,
 
 /// As CommitRuns, but packs each class into a slot. The order of the slots may
 /// differ between runs; what each holds does not.
-template <typename T, typename Slot>
+template <typename T>
 __global__ void PackRuns(Sorted sorted, const T* __restrict__ sums, int dim,
-                         int classes, int* slot_count, Slot* __restrict__ slots,
+                         int classes, int* slots_used, int* __restrict__ labels,
+                         int64_t* __restrict__ counts,
                          T* __restrict__ slot_sums) {
   const int place = blockIdx.x;
   const int size = ClassSize(sorted, classes, place);
   if (size == 0) return;
   __shared__ int slot;
   if (threadIdx.x == 0) {
-    slot = atomicAdd(slot_count, 1);
-    slots[slot] = {sorted.keys[place], size};
+    slot = atomicAdd(slots_used, 1);
+    labels[slot] = sorted.keys[place];
+    counts[slot] = size;
   }
   __syncthreads();
   for (int d = threadIdx.x; d < dim; d += blockDim.x) {
@@ -250,14 +252,14 @@ __global__ void PackRuns(Sorted sorted, const T* __restrict__ sums, int dim,
 }
 
 /// A block for each slot of a host's stage.
-template <typename T, typename Slot>
-__global__ void CommitSlots(const Slot* __restrict__ slots,
+template <typename T>
+__global__ void CommitSlots(const int* __restrict__ labels,
+                            const int64_t* __restrict__ counts,
                             const T* __restrict__ slot_sums, int dim,
                             Rule<T> rule, T* __restrict__ centers) {
-  const Slot slot = slots[blockIdx.x];
   const T* sum = slot_sums + int64_t{blockIdx.x} * dim;
-  MoveCenter<T>(centers + int64_t{slot.label} * dim, dim, rule, slot.count,
-                [=](int d) { return sum[d]; });
+  MoveCenter<T>(centers + int64_t{labels[blockIdx.x]} * dim, dim, rule,
+                counts[blockIdx.x], [=](int d) { return sum[d]; });
 }
 
 }  // namespace centerloss

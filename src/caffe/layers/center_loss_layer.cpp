@@ -162,11 +162,19 @@ void CenterLossLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
                                           const vector<bool>& propagate_down,
                                           const vector<Blob<Dtype>*>& bottom) {
   if (!StartBackward(propagate_down, bottom)) return;
-  cpu_->Backward({bottom[0]->cpu_data(), nullptr, outer_, dim_, inner_},
-                 this->blobs_[0]->cpu_data(),
-                 top[0]->cpu_diff()[0] / normalizer_,
-                 propagate_down[0] ? bottom[0]->mutable_cpu_diff() : nullptr,
-                 learning() ? &*stage_ : nullptr);
+  const centerloss::Batch<Dtype> batch{bottom[0]->cpu_data(), nullptr, outer_,
+                                       dim_, inner_};
+  const Dtype scale = top[0]->cpu_diff()[0] / normalizer_;
+  Dtype* gradient = propagate_down[0] ? bottom[0]->mutable_cpu_diff() : nullptr;
+  Blob<Dtype>& centers = *this->blobs_[0];
+  CollectStage();
+  if (learning() && commit_follows && stage_->size() == 0) {
+    cpu_->BackwardAndCommit(batch, centers.mutable_cpu_data(), scale, gradient,
+                            &*stage_);
+  } else {
+    cpu_->Backward(batch, centers.cpu_data(), scale, gradient,
+                   learning() ? &*stage_ : nullptr);
+  }
 }
 
 template <typename Dtype>
@@ -193,7 +201,7 @@ void CenterLossLayer<Dtype>::Commit() {
       << "would drift apart. Join them with caffe.mpi or caffe.NCCL.";
   if (Caffe::mode() == Caffe::CPU || !gpu_) {
     CollectStage();
-    cpu_->Commit(*stage_, this->blobs_[0]->mutable_cpu_data());
+    cpu_->Commit(&*stage_, this->blobs_[0]->mutable_cpu_data());
   } else {
 #ifndef CPU_ONLY
     if (stage_->size() == 0) {

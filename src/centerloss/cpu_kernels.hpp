@@ -1,0 +1,226 @@
+#ifndef CENTERLOSS_CPU_KERNELS_HPP_
+#define CENTERLOSS_CPU_KERNELS_HPP_
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <type_traits>
+
+#include "caffe/util/simd.hpp"
+#include "centerloss/cpu.hpp"
+
+// The inner loops of one thread. A kernel inlines all that it calls, so that
+// all of it has the vector width of the clone.
+#define CENTERLOSS_KERNEL __attribute__((flatten)) CAFFE_SIMD_CLONES
+
+namespace centerloss {
+
+// A thread that writes more gradient than this cannot keep it in the cache.
+constexpr size_t kStreamBytes = 8 << 20;
+
+/// Visits [begin, end), whose features and gradient are row-major. Row r is
+/// at (r - first_row) * stride.
+template <typename T>
+struct Tile {
+  const typename Cpu<T>::Visit* visits;
+  int begin, end;
+  const T* features;
+  T* gradient;
+  int first_row;
+  size_t stride;
+  int dim;
+  /// In visits: about 512 values, which covers the latency of memory.
+  int lookahead = 1 + 512 / std::max(dim, 32);
+
+  size_t offset(int visit) const {
+    return (visits[visit].row - first_row) * stride;
+  }
+};
+
+template <typename T>
+bool AllZero(const T* values, int count) {
+  return std::all_of(values, values + count, [](T v) { return v == 0; });
+}
+
+/// Calls body(d, width) along a row: whole cache lines, then ever smaller
+/// pieces. Each width is a constant, so each call is one vector instruction.
+template <typename T, int width = 64 / sizeof(T), typename Body>
+void ForEachPiece(int dim, Body body, int d = 0) {
+  for (; d + width <= dim; d += width)
+    body(d, std::integral_constant<int, width>());
+  if constexpr (width > 1) {
+    if (d < dim) ForEachPiece<T, width / 2>(dim, body, d);
+  }
+}
+
+/// The row and center of a later visit. They are fetched ahead by hand, since
+/// the hardware cannot foresee which come next.
+template <typename T>
+struct Upcoming {
+  Upcoming(const Tile<T>& tile, int visit, const T* centers) {
+    const int later = std::min(visit + tile.lookahead, tile.end - 1);
+    x = tile.features + tile.offset(later);
+    c = centers + size_t(std::max(0, tile.visits[later].label)) * tile.dim;
+  }
+  void Fetch(int d) const {
+    __builtin_prefetch(x + d);
+    __builtin_prefetch(c + d);
+  }
+
+  const T *x, *c;
+};
+
+template <typename T>
+CENTERLOSS_KERNEL Totals WeighRows(Tile<T> tile, const T* centers, Rule<T> rule,
+                                   Weights<T>* weights) {
+  constexpr int kLine = 64 / sizeof(T);
+  Totals totals{};
+  for (int i = tile.begin; i < tile.end; ++i) {
+    if (tile.visits[i].label < 0) continue;
+    const T* x = tile.features + tile.offset(i);
+    const T* c = centers + size_t(tile.visits[i].label) * tile.dim;
+    const Upcoming<T> upcoming(tile, i, centers);
+    T lanes[kLine] = {}, squared = 0;
+    ForEachPiece<T>(tile.dim, [&](int d, auto width) {
+      upcoming.Fetch(d);
+      const T *a = x + d, *b = c + d;
+      if constexpr (width == kLine) {
+#pragma omp simd
+        for (int k = 0; k < kLine; ++k)
+          lanes[k] += (a[k] - b[k]) * (a[k] - b[k]);
+      } else {
+        for (int k = 0; k < width; ++k)
+          squared += (a[k] - b[k]) * (a[k] - b[k]);
+      }
+    });
+#pragma omp simd reduction(+ : squared)
+    for (int k = 0; k < kLine; ++k) squared += lanes[k];
+    weights[i] =
+        rule.Weigh(squared, rule.first_batch && AllZero(c, tile.dim), &totals);
+  }
+  return totals;
+}
+
+/// to += factor * sum. A sum that is not const is left zero, for the next
+/// class.
+template <typename T, typename Sum>
+void AddSum(Sum* sum, T factor, int dim, T* to) {
+  ForEachPiece<T>(dim, [&](int d, auto width) {
+    Sum* from = sum + d;
+    T* total = to + d;
+#pragma omp simd
+    for (int k = 0; k < int{width}; ++k) {
+      total[k] += factor * from[k];
+      if constexpr (!std::is_const_v<Sum>) from[k] = 0;
+    }
+  });
+}
+
+template <typename T, typename Sum>
+void MoveCenter(const Rule<T>& rule, int64_t count, Sum* sum, int dim,
+                T* center) {
+  AddSum(sum, rule.Rate(count, rule.first_batch && AllZero(center, dim)), dim,
+         center);
+}
+
+template <typename T>
+CENTERLOSS_KERNEL void MoveCenters(const Stage<T>* stage, int begin, int end,
+                                   Rule<T> rule, T* centers) {
+  for (int slot = begin; slot < end; ++slot) {
+    MoveCenter(rule, stage->counts()[slot], stage->sum(slot), stage->dim(),
+               centers + size_t(stage->labels()[slot]) * stage->dim());
+  }
+}
+
+/// Writes a cache line past the cache, which spares reading it first.
+template <typename T>
+void Stream(const T* line, T* to) {
+#ifdef __SSE2__
+  for (int i = 0; i < 4; ++i) {
+    _mm_stream_si128(
+        reinterpret_cast<__m128i*>(to) + i,
+        _mm_loadu_si128(reinterpret_cast<const __m128i*>(line) + i));
+  }
+#else
+  std::memcpy(to, line, 64);
+#endif
+}
+
+/// Writes the gradient, if the tile has one, and adds each residual to the sum
+/// that open(visit) gives. close(visit) follows it.
+template <typename T, typename Open, typename Close>
+CENTERLOSS_KERNEL void SumResiduals(Tile<T> tile, const T* centers,
+                                    const Weights<T>* weights, T scale,
+                                    Open open, Close close) {
+  const bool stream =
+      tile.stride * (tile.end - tile.begin) * sizeof(T) > kStreamBytes &&
+      (uintptr_t(tile.gradient) | tile.stride * sizeof(T)) % 64 == 0;
+  for (int i = tile.begin; i < tile.end; ++i) {
+    const T* x = tile.features + tile.offset(i);
+    T* g = tile.gradient ? tile.gradient + tile.offset(i) : nullptr;
+    if (tile.visits[i].label < 0) {
+      if (g) std::fill_n(g, tile.dim, T{0});
+      continue;
+    }
+    const T* c = centers + size_t(tile.visits[i].label) * tile.dim;
+    const T pull = scale * weights[i].pull, step = weights[i].step;
+    const Upcoming<T> upcoming(tile, i, centers);
+    T* sum = open(i);
+    ForEachPiece<T>(tile.dim, [&](int d, auto width) {
+      upcoming.Fetch(d);
+      const T *a = x + d, *b = c + d;
+      T *total = sum + d, piece[width];
+#pragma omp simd
+      for (int k = 0; k < int{width}; ++k) {
+        piece[k] = pull * (a[k] - b[k]);
+        total[k] += step * (a[k] - b[k]);
+      }
+      if (!g) return;
+      if constexpr (sizeof piece == 64) {
+        if (stream) return Stream(piece, g + d);
+      }
+      std::memcpy(g + d, piece, sizeof piece);
+    });
+    close(i);
+  }
+  if (stream) std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+/// Copies between planes of (dim, positions) and rows of (positions, dim), in
+/// blocks of 4 x 4. It walks along the planes, which are not in the cache.
+template <bool to_rows, typename T>
+CAFFE_SIMD_CLONES void Transpose(const T* from, size_t from_stride, T* to,
+                                 size_t to_stride, int dim, int positions) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+  for (int d = 0; d < dim; d += 4) {
+    for (int p = 0; p < positions; p += 4) {
+      const int y = to_rows ? d : p, x = to_rows ? p : d;
+      const int height = std::min(4, (to_rows ? dim : positions) - y);
+      const int width = std::min(4, (to_rows ? positions : dim) - x);
+      const T* in = from + y * from_stride + x;
+      T* out = to + x * to_stride + y;
+      if (height < 4 || width < 4) {
+        for (int i = 0; i < height * width; ++i) {
+          out[i % width * to_stride + i / width] =
+              in[i / width * from_stride + i % width];
+        }
+        continue;
+      }
+      Four v[4];
+      for (int i = 0; i < 4; ++i)
+        std::memcpy(&v[i], in + i * from_stride, sizeof(Four));
+      for (int i = 0; i < 4; ++i) {
+        const Four column = {v[0][i], v[1][i], v[2][i], v[3][i]};
+        std::memcpy(out + i * to_stride, &column, sizeof(Four));
+      }
+    }
+  }
+}
+
+}  // namespace centerloss
+
+#endif  // CENTERLOSS_CPU_KERNELS_HPP_
