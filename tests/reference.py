@@ -1,0 +1,81 @@
+"""The rule in float64 NumPy, written from the paper and sharing no code."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Result:
+    loss: float
+    pull: float
+    gradient: np.ndarray
+
+
+class Reference:
+    def __init__(
+        self,
+        centers,
+        alpha=0.5,
+        loss_weight=1.0,
+        margin=0.0,
+        axis=1,
+        ignore_label=None,
+        normalization="VALID",
+        init="FILLER",
+    ):
+        self.centers = np.array(centers, dtype=np.float64)
+        self.alpha = alpha
+        self.loss_weight = loss_weight
+        self.margin = margin
+        self.axis = axis
+        self.ignore_label = ignore_label
+        self.normalization = normalization
+        self.first_batch = init == "FIRST_BATCH"
+        self.seen = {}
+
+    def waiting(self, label):
+        return self.first_batch and not self.centers[label].any()
+
+    def batch(self, features, labels):
+        """Loss and gradient of one batch, whose rows join the coming step."""
+        features = np.asarray(features, dtype=np.float64)
+        labels = np.ravel(labels)
+        outer = int(np.prod(features.shape[: self.axis]))
+        cube = features.reshape(outer, self.centers.shape[1], -1)
+        residuals = np.zeros_like(cube)
+        pull = valid = 0
+        for label, (n, place) in zip(
+            labels, np.ndindex(outer, cube.shape[2]), strict=True
+        ):
+            if label == self.ignore_label:
+                continue
+            valid += 1
+            x, label = cube[n, :, place], int(label)
+            if self.waiting(label):
+                self.seen.setdefault(label, []).append(x)
+                continue
+            distance = np.linalg.norm(x - self.centers[label])
+            p = 1.0
+            if self.margin:
+                p = 1 - self.margin / max(distance, self.margin)
+            pull += p
+            residuals[n, :, place] = p * (x - self.centers[label])
+            self.seen.setdefault(label, []).append(residuals[n, :, place])
+        z = {"VALID": valid, "FULL": len(labels), "BATCH_SIZE": outer, "NONE": 1}
+        z = max(1, z[self.normalization])
+        gradient = self.loss_weight * residuals.reshape(features.shape) / z
+        return Result(np.square(residuals).sum() / (2 * z), pull, gradient)
+
+    def commit(self):
+        for label, rows in self.seen.items():
+            if self.alpha and self.waiting(label):
+                self.centers[label] = np.mean(rows, axis=0)
+            else:
+                self.centers[label] += self.alpha * np.sum(rows, 0) / (1 + len(rows))
+        self.seen = {}
+
+    def step(self, features, labels):
+        result = self.batch(features, labels)
+        self.commit()
+        return result
