@@ -8,6 +8,15 @@ target_link_libraries(unit_tests PRIVATE caffe GTest::gtest)
 target_compile_options(unit_tests PRIVATE -O0)
 add_test(NAME unit_tests COMMAND unit_tests)
 
+add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL
+  tests/cuda_on_cpu/test_kernels.cpp src/centerloss/cpu.cpp
+  src/centerloss/stage.cpp)
+target_include_directories(emulated_cuda_tests PRIVATE include tests/cuda_on_cpu)
+target_link_libraries(emulated_cuda_tests PRIVATE GTest::gtest_main
+  OpenMP::OpenMP_CXX)
+target_compile_options(emulated_cuda_tests PRIVATE -O1 -Wno-subobject-linkage)
+add_test(NAME emulated_cuda_tests COMMAND emulated_cuda_tests)
+
 # Caffe's tests are written for the GoogleTest that Caffe carries.
 file(GLOB sources ${CAFFE_ROOT}/src/caffe/test/*.cpp)
 if(WITH_GPU)

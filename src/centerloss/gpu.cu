@@ -36,8 +36,10 @@ int ThreadsForColumns(int dim, int most) {
 template <typename... Parameters, typename... Arguments>
 void Launch(void (*kernel)(Parameters...), dim3 blocks, int threads,
             Arguments... arguments) {
-  kernel<<<blocks, threads>>>(arguments...);
-  Check(cudaGetLastError());
+  cudaLaunchConfig_t config = {};
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 /// Device memory that only grows, so a steady batch size allocates nothing.

@@ -1,0 +1,99 @@
+// The CUDA kernels' source, emulated, against the CPU kernels.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "../../src/centerloss/gpu.cu"
+#include "centerloss/cpu.hpp"
+
+namespace centerloss {
+namespace {
+
+struct Case {
+  int outer, dim, inner, classes, passes;
+};
+
+class EmulatedKernels : public testing::TestWithParam<Case> {};
+
+/// The totals and gradient of each pass, then the centers after one commit.
+template <typename Pass, typename Commit>
+std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
+  std::mt19937 random(1);
+  const auto normal = [&] { return std::normal_distribution<>()(random); };
+  std::vector<double> results, centers(c.classes * c.dim);
+  std::generate(centers.begin(), centers.begin() + centers.size() * 3 / 4,
+                normal);
+  for (int i = 0; i < c.passes; ++i) {
+    std::vector<double> y(c.outer * c.inner), x(y.size() * c.dim);
+    std::vector<double> gradient(x.size(), NAN);
+    std::generate(x.begin(), x.end(), normal);
+    for (double& label : y) label = random() % 8 ? random() % c.classes : -1.0;
+    const Totals totals =
+        pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner},
+             centers.data(), gradient.data());
+    results.insert(results.end(),
+                   {totals.squared, totals.pull, 1.0 * totals.valid});
+    results.insert(results.end(), gradient.begin(), gradient.end());
+  }
+  commit(centers.data());
+  results.insert(results.end(), centers.begin(), centers.end());
+  return results;
+}
+
+TEST_P(EmulatedKernels, MatchTheCpuInEitherThreadOrder) {
+  const Case c = GetParam();
+  const Rule<double> rule{{c.classes, true, -1}, 0.5, 1.0, true};
+  Stage<double> stage(c.dim);
+  Cpu<double> cpu(rule);
+  const auto expected = Step(
+      c,
+      [&](const Batch<double>& batch, const double* centers, double* gradient) {
+        const Totals totals = cpu.Forward(batch, centers);
+        cpu.Backward(batch, centers, 0.3, gradient, &stage);
+        return totals;
+      },
+      [&](double* centers) { cpu.Commit(&stage, centers); });
+
+  const auto emulate = [&](bool backwards) {
+    emulation::backwards = backwards;
+    Gpu<double> gpu(rule);
+    stage.Clear();
+    return Step(
+        c,
+        [&](const Batch<double>& batch, const double* centers,
+            double* gradient) {
+          const Totals totals = gpu.Forward(batch, centers);
+          if (gpu.has_stage()) gpu.MoveStage(&stage);
+          gpu.Backward(batch, centers, 0.3, gradient, true);
+          return totals;
+        },
+        [&](double* centers) {
+          if (stage.size() == 0) return gpu.Commit(centers);
+          gpu.MoveStage(&stage);
+          gpu.Commit(stage, centers);
+        });
+  };
+  const auto found = emulate(false);
+  for (size_t i = 0; i < found.size(); ++i) {
+    ASSERT_NEAR(found[i], expected[i], 1e-9) << i;
+  }
+  EXPECT_TRUE(found == emulate(true));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Shapes, EmulatedKernels,
+    testing::Values(Case{1, 1, 1, 1, 1}, Case{37, 2, 1, 5, 1},
+                    Case{70, 300, 1, 40, 1}, Case{70, 33, 1, 40, 3},
+                    Case{3, 37, 45, 6, 2}, Case{8300, 3, 1, 4, 1}));
+
+TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
+  Gpu<float> gpu({{2, false, 0}, 0.5, 0, false});
+  const float centers[] = {0, 0}, x[] = {1, 1, 1, 1, INFINITY};
+  const float y[] = {-1, 2, 0.5, NAN, 1};
+  const Totals totals = gpu.Forward({x, y, 5, 1, 1}, centers);
+  EXPECT_EQ(totals.bad, 4);
+  EXPECT_FALSE(std::isfinite(totals.squared));
+}
+
+}  // namespace
+}  // namespace centerloss
