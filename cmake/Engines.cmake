@@ -14,3 +14,8 @@ target_sources(caffe PRIVATE ${layers} ${convolvers})
 # A comparison that may trap keeps a loop from being vectorized without AVX-512.
 set_property(SOURCE ${layers} ${convolvers} APPEND PROPERTY COMPILE_OPTIONS
   -fno-trapping-math -fno-math-errno -Wall -Wno-sign-compare)
+
+if(WITH_GPU)
+  file(GLOB gpu CONFIGURE_DEPENDS src/caffe/engines/gpu/*)
+  target_sources(caffe PRIVATE ${gpu})
+endif()

@@ -128,6 +128,7 @@ class EngineTest : public DeviceTest<Device> {
   // Relative to a blob's largest value. Sums in another order and Winograd's
   // transforms stay under a third of this.
   float tolerance_ = 1e-4;
+  int forward_stop_ = 0, backward_stop_ = 0;  // Passes pause past this layer.
   float input_mean_ = 0;
   float input_step_ = 0;  // If set, inputs are multiples of it, with many ties.
 
@@ -146,11 +147,14 @@ class EngineTest : public DeviceTest<Device> {
       x->Reshape(shape);
       Fill(x->count(), input_mean_, x->mutable_cpu_data(), input_step_);
     }
-    net.Forward();
+    const int last = net.layers().size() - 1;
+    net.ForwardFromTo(0, forward_stop_);
+    if (forward_stop_ < last) net.ForwardFrom(forward_stop_ + 1);
     for (Blob<float>* y : net.output_blobs()) {
       Fill(y->count(), 0.25, y->mutable_cpu_diff());
     }
-    net.Backward();
+    if (backward_stop_ < last) net.BackwardTo(backward_stop_ + 1);
+    net.BackwardFrom(backward_stop_);
   }
 
   void ExpectClose(const std::vector<shared_ptr<Blob<float>>>& ours,
@@ -322,8 +326,31 @@ TYPED_TEST(EngineTest, Scale) {
                             "x0", this->Top()),
                   {shape});
   }
-  this->Compare(LayerText("Scale", "bottom: 'x1' scale_param { axis: 0 }"),
-                {{3, 4, 5}}, 2);
+}
+
+TYPED_TEST(EngineTest, BatchNormScaleAndReLUAsOnePass) {
+  for (int trial = 0; trial < 48; ++trial) {
+    Shape shape = this->AnyShape();
+    shape[0] += 6;
+    const string top = trial % 3 ? "x0" : "y";
+    string layers = LayerText("BatchNorm",
+                              Text("batch_norm_param { use_global_stats: %d }",
+                                   trial % 4 == 0),
+                              "x0", top) +
+                    LayerText("Scale",
+                              Text("scale_param { bias_term: %d num_axes: %d }",
+                                   this->Coin(), trial % 7 != 0),
+                              top, top);
+    if (trial % 5) {
+      layers += LayerText(
+          "ReLU", Text("relu_param { negative_slope: %g }", 0.25 * DRAW(-1, 1)),
+          top, top);
+    }
+    // A pass that stops inside the chain must not run all of it.
+    this->forward_stop_ = this->Coin() ? 0 : DRAW(1, 2);
+    this->backward_stop_ = this->Coin() ? 0 : DRAW(1, 2);
+    this->Compare(layers, {shape});
+  }
 }
 
 TYPED_TEST(EngineTest, EltwiseAndSplit) {

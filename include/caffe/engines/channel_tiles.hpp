@@ -16,26 +16,31 @@
 #include <cstdint>
 #include <vector>
 
+#include "caffe/engines/device.hpp"
 #include "caffe/engines/parallel.hpp"
 
 namespace caffe::engines {
 
-/// An array of shape (outer, channels, inner).
-struct ChannelLayout {
-  int outer, channels, inner;
+/// How the batch is shared among the threads.
+struct Slices {
+  // A slice needs a few images to repay spreading and folding.
+  explicit Slices(ChannelLayout layout)
+      : batch(layout.outer),
+        count(std::clamp(batch / 4, 1, omp_get_max_threads())) {}
 
-  int64_t per_channel() const { return int64_t{outer} * inner; }
-  int64_t count() const { return per_channel() * channels; }
-  /// A slice needs a few images to repay spreading and folding.
-  int slices() const { return std::clamp(outer / 4, 1, omp_get_max_threads()); }
-  int first_image(int64_t slice) const { return slice * outer / slices(); }
+  int first_image(int64_t slice) const { return slice * batch / count; }
+  int images(int slice) const {
+    return first_image(slice + 1) - first_image(slice);
+  }
+
+  int batch, count;
 };
 
 /// A sum for each channel, kept by slice so that it adds up in a fixed order.
 class ChannelSums {
  public:
   explicit ChannelSums(ChannelLayout layout)
-      : channels_(layout.channels), parts_(layout.slices() * channels_) {}
+      : channels_(layout.channels), parts_(Slices(layout).count * channels_) {}
 
   double& part(int slice, int c) { return parts_[slice * channels_ + c]; }
 
@@ -54,6 +59,11 @@ class ChannelSums {
   std::vector<double> parts_;
 };
 
+/// ReLU as Caffe writes it, so that a NaN passes through.
+CAFFE_INLINE float Rectified(float x, float slope) {
+  return (x < 0 ? 0 : x) + slope * (x > 0 ? 0 : x);
+}
+
 constexpr int kLanes = 1024;
 
 struct alignas(64) Lanes {
@@ -68,11 +78,12 @@ class Tile {
     int size;
   };
 
-  Tile(ChannelLayout layout, int slice, int first_channel, int last_channel)
+  Tile(ChannelLayout layout, Slices slices, int slice, int first_channel,
+       int last_channel)
       : layout_(layout),
         slice_(slice),
-        first_image_(layout.first_image(slice)),
-        images_(layout.first_image(slice + 1) - first_image_),
+        first_image_(slices.first_image(slice)),
+        images_(slices.images(slice)),
         first_(first_channel),
         last_(last_channel),
         width_((last_ - first_) * layout.inner),
@@ -129,10 +140,11 @@ void ForEachTile(ChannelLayout layout, Kernel kernel,
   if (layout.count() == 0) return;
   const int step = std::max(kLanes / layout.inner, 1);
   const int runs = CeilDiv(layout.channels, step);
-  ParallelFor(int64_t{runs} * layout.slices(), layout.count(), [&](int64_t i) {
+  const Slices slices(layout);
+  ParallelFor(int64_t{runs} * slices.count, layout.count(), [&](int64_t i) {
     const int first = i % runs * step;
     const int last = std::min(first + step, layout.channels);
-    kernel(Tile(layout, i / runs, first, last), arguments...);
+    kernel(Tile(layout, slices, i / runs, first, last), arguments...);
   });
 }
 

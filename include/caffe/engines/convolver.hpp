@@ -40,8 +40,8 @@ class Convolver {
                         float* dx, float* dw) = 0;
 };
 
-/// The convolver that should be fastest for this shape.
-std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape);
+/// The convolver that should be fastest for this shape on the CPU.
+std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape);
 
 /// oneDNN's direct convolution, for any shape.
 std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);

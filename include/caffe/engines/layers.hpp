@@ -1,7 +1,8 @@
 // Faster forms of Caffe's stock layers, in single precision.
 //
 // Each derives from the layer it stands in for, which keeps the parameters, the
-// blobs and the shape checks, and takes any case that the engine leaves.
+// blobs and the shape checks, and takes any case that the engine leaves. On a
+// GPU that includes all but the layers marked OnBothDevices.
 
 #ifndef CAFFE_ENGINES_LAYERS_HPP_
 #define CAFFE_ENGINES_LAYERS_HPP_
@@ -9,8 +10,7 @@
 #include <memory>
 #include <vector>
 
-#include "caffe/engines/channel_tiles.hpp"
-#include "caffe/engines/convolver.hpp"
+#include "caffe/engines/device.hpp"
 #include "caffe/layers/batch_norm_layer.hpp"
 #include "caffe/layers/conv_layer.hpp"
 #include "caffe/layers/eltwise_layer.hpp"
@@ -25,15 +25,26 @@ namespace caffe::engines {
 using Blobs = std::vector<Blob<float>*>;
 using Flags = std::vector<bool>;
 
-/// A blob seen as (axis 0, axis 1, the rest).
-inline ChannelLayout ChannelsOf(const Blob<float>& blob) {
-  return {blob.shape(0), blob.shape(1), blob.count(2)};
-}
+/// For a layer whose CPU methods call CurrentDevice(), and so serve both.
+template <typename Stock>
+class OnBothDevices : public Stock {
+ public:
+  using Stock::Stock;
+
+ protected:
+  void Forward_gpu(const Blobs& bottom, const Blobs& top) override {
+    this->Forward_cpu(bottom, top);
+  }
+  void Backward_gpu(const Blobs& top, const Flags& propagate_down,
+                    const Blobs& bottom) override {
+    this->Backward_cpu(top, propagate_down, bottom);
+  }
+};
 
 /// Covers two spatial axes.
-class Convolution : public ConvolutionLayer<float> {
+class Convolution : public OnBothDevices<ConvolutionLayer<float>> {
  public:
-  using ConvolutionLayer::ConvolutionLayer;
+  using OnBothDevices::OnBothDevices;
   void Reshape(const Blobs& bottom, const Blobs& top) override;
 
  protected:
@@ -42,16 +53,17 @@ class Convolution : public ConvolutionLayer<float> {
                     const Blobs& bottom) override;
 
  private:
-  Convolver& cpu();
+  Convolver& convolver();
 
   bool covered_ = false;
   ConvShape shape_{};
-  std::unique_ptr<Convolver> cpu_;
+  std::unique_ptr<Convolver> cpu_, gpu_;
 };
 
 class ReLU : public ReLULayer<float> {
  public:
   using ReLULayer::ReLULayer;
+  float slope() const { return layer_param_.relu_param().negative_slope(); }
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
@@ -83,20 +95,12 @@ class Pooling : public PoolingLayer<float> {
                     const Blobs& bottom) override;
 };
 
-class BatchNorm : public BatchNormLayer<float> {
- public:
-  using BatchNormLayer::BatchNormLayer;
-
- protected:
-  void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
-  void Backward_cpu(const Blobs& top, const Flags& propagate_down,
-                    const Blobs& bottom) override;
-};
-
 /// Covers a learned scale, not one that comes as a second bottom.
-class Scale : public ScaleLayer<float> {
+class Scale : public OnBothDevices<ScaleLayer<float>> {
  public:
-  using ScaleLayer::ScaleLayer;
+  using OnBothDevices::OnBothDevices;
+  /// Whether it has one factor for each of BatchNorm's channels.
+  bool by_channel() const;
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
@@ -104,7 +108,40 @@ class Scale : public ScaleLayer<float> {
                     const Blobs& bottom) override;
 
  private:
+  friend class BatchNorm;
+
   ChannelLayout layout() const { return {outer_dim_, scale_dim_, inner_dim_}; }
+  ChannelMap map() const;
+  ChannelDiffs diffs();
+
+  /// In place, who holds the last input: this layer or the BatchNorm before it.
+  const Blob<float>* input_ = &temp_;
+};
+
+class BatchNorm : public OnBothDevices<BatchNormLayer<float>> {
+ public:
+  /// The in-place Scale and ReLU to run in the same pass, if any.
+  struct Tail {
+    Scale* scale = nullptr;
+    float slope = 1;
+  };
+
+  using OnBothDevices::OnBothDevices;
+  /// `save` keeps what a backward pass needs, whether as one or layer by layer.
+  void ForwardWith(const Tail& tail, bool save, const Blob<float>& bottom,
+                   Blob<float>& top);
+  void BackwardWith(const Tail& tail, const Blob<float>& top,
+                    Blob<float>& bottom);
+  /// Whether that layer's last forward pass was ForwardWith.
+  bool ran_with(const Scale& scale) const;
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
+  void Backward_cpu(const Blobs& top, const Flags& propagate_down,
+                    const Blobs& bottom) override;
+
+ private:
+  ChannelMap MapWith(const Tail& tail) const;
 };
 
 /// Covers SUM.

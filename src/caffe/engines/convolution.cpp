@@ -1,22 +1,11 @@
+#include "caffe/engines/blobs.hpp"
 #include "caffe/engines/layers.hpp"
-#include "caffe/util/simd.hpp"
 
 namespace caffe::engines {
 namespace {
 
 ConvShape::Pair PairOf(const Blob<int>& values) {
   return {values.cpu_data()[0], values.cpu_data()[1]};
-}
-
-CAFFE_SIMD_CLONES void SumChannels(const Tile& tile, const float* values,
-                                   ChannelSums* sums) {
-  Lanes sum{};
-  for (int r = 0; r < tile.rows(); ++r) {
-    const Tile::Row row = tile.row(r);
-#pragma omp simd
-    for (int j = 0; j < row.size; ++j) sum[j] += values[row.start + j];
-  }
-  tile.Fold(sum, sums);
 }
 
 }  // namespace
@@ -47,40 +36,47 @@ void Convolution::Reshape(const Blobs& bottom, const Blobs& top) {
   if (shape.key() == shape_.key()) return;
   shape_ = shape;
   cpu_.reset();
+  gpu_.reset();
 }
 
-Convolver& Convolution::cpu() {
-  if (!cpu_) cpu_ = MakeConvolver(shape_);
-  return *cpu_;
+Convolver& Convolution::convolver() {
+  std::unique_ptr<Convolver>& own = OnGpu() ? gpu_ : cpu_;
+  if (!own) own = CurrentDevice().MakeConvolver(shape_);
+  return *own;
 }
 
 void Convolution::Forward_cpu(const Blobs& bottom, const Blobs& top) {
-  if (!covered_) return ConvolutionLayer::Forward_cpu(bottom, top);
+  if (!covered_) {
+    return OnGpu() ? ConvolutionLayer::Forward_gpu(bottom, top)
+                   : ConvolutionLayer::Forward_cpu(bottom, top);
+  }
   for (size_t i = 0; i < bottom.size(); ++i) {
-    cpu().Forward(bottom[i]->cpu_data(), blobs_[0]->cpu_data(),
-                  bias_term_ ? blobs_[1]->cpu_data() : nullptr,
-                  top[i]->mutable_cpu_data());
+    convolver().Forward(Data(*bottom[i]), Data(*blobs_[0]),
+                        bias_term_ ? Data(*blobs_[1]) : nullptr,
+                        MutableData(*top[i]));
   }
 }
 
 void Convolution::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                                const Blobs& bottom) {
   if (!covered_) {
-    return ConvolutionLayer::Backward_cpu(top, propagate_down, bottom);
+    return OnGpu()
+               ? ConvolutionLayer::Backward_gpu(top, propagate_down, bottom)
+               : ConvolutionLayer::Backward_cpu(top, propagate_down, bottom);
   }
   for (size_t i = 0; i < top.size(); ++i) {
-    const float* dy = top[i]->cpu_diff();
+    const float* dy = Diff(*top[i]);
     if (bias_term_ && param_propagate_down(1)) {
-      const ChannelLayout layout{num_, num_output_, out_spatial_dim_};
-      ChannelSums sums(layout);
-      ForEachTile(layout, SumChannels, dy, &sums);
-      sums.AddTo(blobs_[1]->mutable_cpu_diff());
+      ChannelDiffs diffs;
+      diffs.bias = MutableDiff(*blobs_[1]);
+      CurrentDevice().MapBackward({num_, num_output_, out_spatial_dim_}, {},
+                                  false, nullptr, dy, diffs);
     }
     if (!propagate_down[i] && !param_propagate_down(0)) continue;
-    cpu().Backward(
-        bottom[i]->cpu_data(), blobs_[0]->cpu_data(), dy,
-        propagate_down[i] ? bottom[i]->mutable_cpu_diff() : nullptr,
-        param_propagate_down(0) ? blobs_[0]->mutable_cpu_diff() : nullptr);
+    convolver().Backward(
+        Data(*bottom[i]), Data(*blobs_[0]), dy,
+        propagate_down[i] ? MutableDiff(*bottom[i]) : nullptr,
+        param_propagate_down(0) ? MutableDiff(*blobs_[0]) : nullptr);
   }
 }
 

@@ -52,7 +52,8 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   }
   if (type == "PReLU") return make_shared<PReLU>(param);
   if (type == "BatchNorm") return make_shared<BatchNorm>(param);
-  if (type == "Scale") return make_shared<Scale>(param);
+  if (type == "Scale" && param.bottom_size() == 1)
+    return make_shared<Scale>(param);
   if (type == "Split") return make_shared<Split>(param);
   return nullptr;
 }

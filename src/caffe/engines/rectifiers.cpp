@@ -2,16 +2,13 @@
 
 #include <algorithm>
 
+#include "caffe/engines/blobs.hpp"
+#include "caffe/engines/channel_tiles.hpp"
 #include "caffe/engines/layers.hpp"
 #include "caffe/util/simd.hpp"
 
 namespace caffe::engines {
 namespace {
-
-// Written as Caffe has it, so that a NaN passes through.
-CAFFE_INLINE float Rectified(float x, float slope) {
-  return (x < 0 ? 0 : x) + slope * (x > 0 ? 0 : x);
-}
 
 CAFFE_SIMD_CLONES void ReLUForward(int size, float slope, const float* x,
                                    float* y) {
@@ -59,22 +56,20 @@ CAFFE_SIMD_CLONES void PReLUBackward(const Tile& tile, const float* slopes,
 }  // namespace
 
 void ReLU::Forward_cpu(const Blobs& bottom, const Blobs& top) {
-  const float slope = layer_param_.relu_param().negative_slope();
   const float* x = bottom[0]->cpu_data();
   float* y = top[0]->mutable_cpu_data();
   ForEachPiece(top[0]->count(), [&](int64_t at, int size) {
-    ReLUForward(size, slope, x + at, y + at);
+    ReLUForward(size, slope(), x + at, y + at);
   });
 }
 
 void ReLU::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                         const Blobs& bottom) {
   if (!propagate_down[0]) return;
-  const float slope = layer_param_.relu_param().negative_slope();
   const float *x = bottom[0]->cpu_data(), *dy = top[0]->cpu_diff();
   float* dx = bottom[0]->mutable_cpu_diff();
   ForEachPiece(top[0]->count(), [&](int64_t at, int size) {
-    ReLUBackward(size, slope, x + at, dy + at, dx + at);
+    ReLUBackward(size, slope(), x + at, dy + at, dx + at);
   });
 }
 

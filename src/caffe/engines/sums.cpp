@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "caffe/engines/layers.hpp"
+#include "caffe/engines/parallel.hpp"
 #include "caffe/util/simd.hpp"
 
 namespace caffe::engines {

@@ -10,7 +10,7 @@
 
 namespace caffe::engines {
 
-std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) {
+std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   using Pair = ConvShape::Pair;
   const int threads = omp_get_max_threads();
   const int slices = std::min(threads, shape.images);
