@@ -40,6 +40,9 @@ if(NOT NVIDIA_WHEELS)
   set(NVIDIA_WHEELS ${Python_SITEARCH}/nvidia)
 endif()
 file(GLOB wheels LIST_DIRECTORIES ON ${NVIDIA_WHEELS}/*)
+set(nvidia_include ${PROJECT_BINARY_DIR}/nvidia-include)
+file(MAKE_DIRECTORY ${nvidia_include})
+target_include_directories(caffe_dependencies SYSTEM INTERFACE ${nvidia_include})
 
 # Wheels hold only versioned library names, such as libcudnn.so.9.
 function(use_nvidia_library name header version)
@@ -53,8 +56,12 @@ function(use_nvidia_library name header version)
       "packages/cuda${CUDAToolkit_VERSION_MAJOR}.txt\n"
       "Or build for the CPU with CAFFE_GPU=OFF.")
   endif()
-  target_include_directories(caffe_dependencies SYSTEM INTERFACE
-    ${INCLUDE_${name}})
+  # Beside them a wheel may keep another CUDA version's runtime headers.
+  file(GLOB headers ${INCLUDE_${name}}/${name}*.h)
+  foreach(file ${headers})
+    get_filename_component(base ${file} NAME)
+    file(COPY_FILE ${file} ${nvidia_include}/${base} ONLY_IF_DIFFERENT)
+  endforeach()
   target_link_libraries(caffe_dependencies INTERFACE ${LIBRARY_${name}})
   # CMake leaves out folders inside the project, where .venv is.
   get_filename_component(folder ${LIBRARY_${name}} DIRECTORY)
