@@ -25,6 +25,9 @@ from rig import (
 
 import caffe
 
+CONVOLUTION = """layer { name: "conv" type: "Convolution" bottom: "x" top: "conv"
+  convolution_param { num_output: 1 kernel_size: 1 %s } }"""
+
 
 @pytest.mark.parametrize(
     ("settings", "extra", "message"),
@@ -140,12 +143,20 @@ def test_refused_shape_leaves_the_blob_alone(tmp_path):
         (data_layer("nowhere", 2), "'in'.*Cannot open the LMDB 'nowhere'"),
         (data_layer("nowhere", 2).replace("LMDB", "LEVELDB"), "backend to LMDB"),
         (image_layer("nowhere", 2), "'in'.*Cannot read 'nowhere'"),
+        (data_layer("db", 2).replace("LMDB", "LMDB prefetch: 0"), "prefetch is 0"),
+        (inputs((1, 1, 3, 3)) + CONVOLUTION % "group: 0", "'conv'.*group is 0"),
+        (inputs((1, 1, 3, 3)) + CONVOLUTION % "dilation: 0", "'conv'.*dilation"),
     ],
-    ids=["typo", "type", "bottom", "database", "backend", "list"],
+    ids=lambda value: "" if "layer {" in value else value,
 )
 def test_bad_net(tmp_path, text, message):
     with pytest.raises(caffe.Error, match=message):
         make_net(tmp_path, text)
+
+
+def test_iter_size_of_zero(tmp_path):
+    with pytest.raises(caffe.Error, match="iter_size must be 1 or more"):
+        make_solver(tmp_path, inputs() + joint_head(), "iter_size: 0")
 
 
 def test_empty_and_cut_off_databases(tmp_path):
