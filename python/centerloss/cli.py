@@ -1,5 +1,6 @@
 """The `centerloss` command: each subcommand is one call of the Python API."""
 
+import io
 import logging
 import signal
 import sys
@@ -229,4 +230,6 @@ def main() -> None:
     log.setLevel(logging.INFO)
     # A scheduler's SIGTERM then cleans up and snapshots as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # File names need not be UTF-8.
+        sys.stdout.reconfigure(errors="surrogateescape")
     commands(prog_name="centerloss")

@@ -35,7 +35,8 @@ def draw_features(path: Path, clouds: Mapping[str, Cloud]) -> None:
     columns = len(clouds) if len(clouds) <= 3 else 2 if len(clouds) == 4 else 3
     rows = -(-len(clouds) // columns)
     names = [_literal(name) for name in next(iter(clouds.values())).classes]
-    with _figure(path, 5 * columns + 0.8, 5 * rows + 0.2, names) as figure:
+    key_width = 0.8 + 0.08 * max(map(len, names))
+    with _figure(path, 5 * columns + key_width, 5 * rows + 0.2, names) as figure:
         for index, (title, cloud) in enumerate(clouds.items(), 1):
             axes = figure.add_subplot(rows, columns, index, title=title)
             points, centers = _in_plane(cloud)

@@ -1,7 +1,7 @@
 """The settings of one training run, and each backbone's defaults."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ BACKBONES: dict[str, dict[str, Any]] = {
 # What `compare` trains on MNIST-like data unless told otherwise.
 DIGITS_RECIPE: dict[str, Any] = {
     "backbone": "lenet++",
-    "width": 8,
+    "width": 16,
     "loss_weight": 0.1,
     "steps": 1500,
     "batch_size": 64,
@@ -72,7 +72,11 @@ class Recipe:
         return cls(**{**defaults, **settings})
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "drop_at", tuple(sorted(self.drop_at)))
+        for name, value in vars(self).items():
+            if hasattr(value, "tolist"):  # NumPy's numbers, which JSON refuses.
+                object.__setattr__(self, name, value.tolist())
+        drops = self.drop_at if isinstance(self.drop_at, Iterable) else [self.drop_at]
+        object.__setattr__(self, "drop_at", tuple(sorted(drops)))
         object.__setattr__(self, "weights", str(self.weights))
         if isinstance(self.backbone, str) and self.backbone != "custom":
             names = ", ".join(BACKBONES)

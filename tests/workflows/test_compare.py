@@ -46,6 +46,15 @@ def test_a_sweep_reports_mean_and_spread_and_reuses_its_runs(photos, tmp_path):
         centerloss.compare(out, photos / "known", alpha=0.1, **options)
 
 
+def test_output_inside_the_data_is_not_taken_for_data(tmp_path):
+    write_folders(tmp_path, range(3), range(5))
+    for _ in range(2):
+        centerloss.compare(
+            tmp_path / "out", tmp_path, lambdas=[0], **TINY | {"steps": 2}
+        )
+    assert len(centerloss.convert(tmp_path, tmp_path / "data")["all"].classes) == 3
+
+
 def test_changed_data_is_not_answered_with_old_runs(tmp_path):
     source = write_folders(tmp_path / "in", range(3), range(5))
     arguments = ["compare", "--data", source, "--out", tmp_path / "out", "--lambdas", 0]

@@ -127,6 +127,12 @@ def test_raw_images_and_divergence_get_advice(photos, data, tmp_path):
     assert not (tmp_path / "run/model.caffemodel").exists()
 
 
+def test_a_run_that_learned_nothing_says_so(data, tmp_path, caplog):
+    settings = TINY | {"steps": np.int64(300), "batch_size": 4, "rate": 1e-9}
+    centerloss.train(data, tmp_path / "run", **settings)
+    assert "learned little" in caplog.text
+
+
 def test_fine_tuning_carries_shared_classes_over_by_name(trained, tmp_path):
     write_folders(tmp_path / "in", [3, 6, 30], range(12))
     data = centerloss.convert(tmp_path / "in", tmp_path / "data", like=None)["all"]
@@ -222,6 +228,7 @@ def mpirun(*arguments):
     if not shutil.which("mpirun"):
         pytest.skip("mpirun is not installed")
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    launcher += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
     command = [*launcher, *COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 

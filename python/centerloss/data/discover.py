@@ -77,6 +77,7 @@ def find_splits(path: Path) -> dict[str, Path]:
         return {}
     entries = [e for e in sorted(path.iterdir()) if not folders.is_litter(e.name)]
     for parts in (
+        [path / name for name in _SPLITS if is_lmdb(path / name)],
         list(idx.find(path, "images").values()),
         [entry for entry in entries if gnt.is_gnt(entry.name)],
         [entry for entry in entries if entry.is_dir()],

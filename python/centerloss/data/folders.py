@@ -14,6 +14,9 @@ from centerloss.errors import Error
 # The label is what follows the last separator, so that paths may hold spaces.
 _LIST_LINE = re.compile(r'"?(.+?)"?[\s,;|]+"?([-+]?\d{1,30})(?:\.0*)?"?')
 
+# These mark folders whose pictures are our own plots, and no class's images.
+_OUR_OUTPUT = {"solver.prototxt", "compare.json", "evaluation.json"}
+
 
 def is_litter(name: str) -> bool:
     """Whether a file or folder is one that an operating system leaves behind."""
@@ -38,6 +41,8 @@ def walk(
         return
     with os.scandir(folder) as scan:
         is_folder = {e.name: e.is_dir() for e in scan if not is_litter(e.name)}
+    if above and not _OUR_OUTPUT.isdisjoint(is_folder):
+        return
     names = sorted(is_folder, key=natural_order)
     yield folder, [name for name in names if not is_folder[name]]
     for name in names:

@@ -60,7 +60,8 @@ def compare(
         raise Error("--test needs --data")
     if taken := settings.keys() & {"loss_weight", "seed"}:
         raise Error(f"compare sets {taken.pop()} itself; give `lambdas` and `seeds`")
-    if not seeds or (lambdas is not None and not lambdas):
+    seeds, lambdas = list(seeds), None if lambdas is None else list(lambdas)
+    if [] in (seeds, lambdas):
         raise Error("give at least one lambda and one seed")
     for weight in lambdas or ():
         choose_recipe(settings | {"loss_weight": weight})
@@ -81,7 +82,7 @@ def compare(
         for weight in dict.fromkeys(map(float, lambdas)):
             title = f"Center loss, λ = {weight:g}" if weight else "Softmax alone"
             group = []
-            for seed in dict.fromkeys(seeds):
+            for seed in dict.fromkeys(map(int, seeds)):
                 name = f"lambda-{weight:.10g}-seed-{seed}"
                 own: dict[str, Any] = settings | {"loss_weight": weight, "seed": seed}
                 model = train(
@@ -119,7 +120,7 @@ def _claim(
         if read_json(out / MARKER) == experiment:
             return
         # An attempt that failed before any run began leaves nothing to protect.
-        overwrite = not any(out.glob("lambda-*"))
+        overwrite = {entry.name for entry in out.iterdir()} <= {MARKER, "data"}
         if not overwrite:
             raise Error(
                 f"{out} holds a comparison on other data or with other settings; "

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 import caffe
 import caffe.mpi
@@ -23,13 +22,12 @@ from centerloss.files import (
     check_output,
     locked,
     read_json,
-    whole_file,
     write_json,
 )
 from centerloss.nets import loading
 from centerloss.nets.builder import SNAPSHOTS, input_scale, point_solver
 from centerloss.nets.head import ACCURACY, CENTER_LOSS, SOFTMAX_LOSS
-from centerloss.recipe import Recipe
+from centerloss.recipe import MIN_STEPS, Recipe
 from centerloss.report import log, progress
 from centerloss.workflows.model import Model
 from centerloss.workflows.run import MARKER, Run, weights_of
@@ -142,10 +140,7 @@ def _prepare_solver(
     solver.solver_mode = solver.GPU if gpu else solver.CPU
     loading.write_prototxt(path, solver)
     (run.path / SNAPSHOTS).mkdir(exist_ok=True)
-    state = states.get(max(states, default=0))
-    if state and state.suffix != ".h5":
-        _point_state(state)
-    return solver.SerializeToString(), state
+    return solver.SerializeToString(), states.get(max(states, default=0))
 
 
 def _point_data(run: Run, data: Dataset) -> None:
@@ -162,19 +157,6 @@ def _point_data(run: Run, data: Dataset) -> None:
             if moved.exists():
                 reader.source = str(moved)
                 loading.write_prototxt(path, net)
-
-
-def _point_state(path: Path) -> None:
-    try:
-        state = caffe_pb2.SolverState.FromString(path.read_bytes())
-    except DecodeError:
-        raise Error(
-            f"{path} is damaged; delete it to resume from an earlier one"
-        ) from None
-    if state.learned_net != str(weights_of(path)):
-        state.learned_net = str(weights_of(path))
-        with whole_file(path) as stage:
-            stage.write_bytes(state.SerializeToString())
 
 
 def _make_solver(world: Any, settings: Any, state: Path | None) -> Any:
@@ -210,6 +192,13 @@ class _Leader:
             self._snapshot()
         loading.save_weights(self.solver.net, self.run.model)
         replace(self.run, trained_steps=self.solver.iter).save()
+        losses, chance = self.history[SOFTMAX_LOSS], math.log(len(self.run.classes))
+        if self.solver.iter >= MIN_STEPS and losses and losses[-1][1] > 0.8 * chance:
+            log.warning(
+                "%s has learned little: its softmax loss is %.2f, and guessing gives "
+                "%.2f. Try more --steps, a smaller --lambda or another --rate",
+                *(self.run.path.name, losses[-1][1], chance),
+            )
 
     @contextmanager
     def _explaining_stops(self) -> Iterator[None]:
@@ -229,9 +218,9 @@ class _Leader:
 
     def _diverged(self) -> Error:
         return Error(
-            f"training diverged at step {self.solver.iter}; start again with "
-            f"--overwrite and a --rate below {self.run.recipe.rate:g}, or a smaller "
-            "--lambda"
+            f"{self.run.path.name} diverged at step {self.solver.iter}; start again "
+            f"with --overwrite and a --rate below {self.run.recipe.rate:g}, or a "
+            "smaller --lambda"
         )
 
     def _step_to_the_end(self) -> None:
