@@ -76,3 +76,9 @@ use_nvidia_library(nccl nccl.h 2)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 target_link_libraries(caffe_dependencies INTERFACE CUDA::cudart)
 target_compile_definitions(caffe_dependencies INTERFACE USE_CUDNN USE_NCCL)
+if(CUDAToolkit_VERSION_MAJOR GREATER_EQUAL 13)
+  # Caffe's tests launch kernels that live in libcaffe.
+  target_compile_options(caffe_dependencies INTERFACE
+    $<$<COMPILE_LANGUAGE:CUDA>:-static-global-template-stub=false>
+    $<$<COMPILE_LANGUAGE:CUDA>:-device-entity-has-hidden-visibility=false>)
+endif()
