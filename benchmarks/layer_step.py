@@ -43,7 +43,9 @@ SWEEP = [Case(256, 512, classes) for classes in (1000, 10**4, 10**5, 10**6)]
 LARGEST_DENSE_MATRIX = 30_000_000
 ROUNDS = 9
 # Page faults make PyTorch up to nine times slower unless glibc keeps freed memory.
-KEEP_MEMORY = {
+# Its large tensors also get huge pages, as Caffe's blobs do.
+MEMORY_SETTINGS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_MMAP_THRESHOLD_": "4000000000",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
     "MALLOC_TOP_PAD_": "268435456",
@@ -175,8 +177,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern for the shapes to run")
     parser.add_argument("--out", type=Path, default=Path("build/layer_step"))
     args = parser.parse_args()
-    if not KEEP_MEMORY.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
+    if not MEMORY_SETTINGS.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | MEMORY_SETTINGS)
 
     torch.manual_seed(0)
     device = "cuda" if args.gpu else "cpu"
@@ -185,6 +187,7 @@ def main() -> None:
     print(f"{where}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}\n")
     print(f"| N, D, C | {' | '.join(columns)} | speed-up | ours, MB | eager, MB |")
     print("|---" * (len(columns) + 4) + "|")
+    Caffe(SHAPES[0], device, args.library.resolve())  # Loading is not measured.
     results = {}
     for case in SHAPES + SWEEP:
         if re.search(args.only, str(case)):

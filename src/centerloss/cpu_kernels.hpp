@@ -33,8 +33,8 @@ struct Tile {
   int first_row;
   size_t stride;
   int dim;
-  /// In visits: about 512 values, which covers the latency of memory.
-  int lookahead = 1 + 512 / std::max(dim, 32);
+  /// In visits: about 768 values, which covers the latency of memory.
+  int lookahead = 1 + 768 / std::max(dim, 32);
 
   size_t offset(int visit) const {
     return (visits[visit].row - first_row) * stride;
