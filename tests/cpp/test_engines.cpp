@@ -210,8 +210,8 @@ TYPED_TEST(EngineTest, ConvolutionInSeveralChunks) {
 
 TYPED_TEST(EngineTest, ConvolutionByWinograd) {
   for (int trial = 0; trial < 12; ++trial) {
-    const int kernel = trial % 2 ? 3 : 5, in = 16 * DRAW(2, 3);
-    const int out = 16 * DRAW(2, 3), h = DRAW(16, 23), w = DRAW(16, 23);
+    const int kernel = trial % 2 ? 3 : 5, in = DRAW(32, 50);
+    const int out = DRAW(32, 50), h = DRAW(16, 23), w = DRAW(16, 23);
     // Even a third of the batch, unpadded, must be worth the transforms.
     const engines::ConvShape third{6,
                                    1,
@@ -236,7 +236,8 @@ TYPED_TEST(EngineTest, ConvolutionOfOnePixel) {
     this->CompareConvolution(
         Text("num_output: %d kernel_size: 1 stride_h: %d stride_w: %d",
              DRAW(1, 70), DRAW(1, 2), DRAW(1, 3)),
-        {{DRAW(17, 18), DRAW(1, 40), DRAW(24, 30), DRAW(24, 30)}});
+        {{trial % 3 ? DRAW(17, 18) : DRAW(1, 2), DRAW(1, 40), DRAW(24, 30),
+          DRAW(24, 30)}});
   }
 }
 
@@ -350,6 +351,30 @@ TYPED_TEST(EngineTest, BatchNormScaleAndReLUAsOnePass) {
     this->forward_stop_ = this->Coin() ? 0 : DRAW(1, 2);
     this->backward_stop_ = this->Coin() ? 0 : DRAW(1, 2);
     this->Compare(layers, {shape});
+  }
+}
+
+TYPED_TEST(EngineTest, InnerProduct) {
+  for (int trial = 0; trial < 16; ++trial) {
+    const Shape shape = this->AnyShape();
+    this->Compare(
+        LayerText(
+            "InnerProduct",
+            Text(
+                "inner_product_param { num_output: %d bias_term: %d axis: %d }",
+                DRAW(1, 40), this->Coin(), trial % 4 ? 1 : -1)),
+        {shape});
+  }
+}
+
+TYPED_TEST(EngineTest, Softmax) {
+  if (TypeParam::kMode == Caffe::GPU) GTEST_SKIP() << "a CPU engine only";
+  this->input_mean_ = 200;  // Overflows unless the largest is subtracted.
+  this->tolerance_ = 1e-6;
+  for (int trial = 0; trial < 12; ++trial) {
+    this->Compare(LayerText("Softmax", Text("softmax_param { axis: %d }",
+                                            trial % 3 ? -1 : 1)),
+                  {this->AnyShape()});
   }
 }
 

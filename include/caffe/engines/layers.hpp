@@ -14,10 +14,12 @@
 #include "caffe/layers/batch_norm_layer.hpp"
 #include "caffe/layers/conv_layer.hpp"
 #include "caffe/layers/eltwise_layer.hpp"
+#include "caffe/layers/inner_product_layer.hpp"
 #include "caffe/layers/pooling_layer.hpp"
 #include "caffe/layers/prelu_layer.hpp"
 #include "caffe/layers/relu_layer.hpp"
 #include "caffe/layers/scale_layer.hpp"
+#include "caffe/layers/softmax_layer.hpp"
 #include "caffe/layers/split_layer.hpp"
 
 namespace caffe::engines {
@@ -87,12 +89,22 @@ class PReLU : public PReLULayer<float> {
 /// Covers MAX and AVE with one top.
 class Pooling : public PoolingLayer<float> {
  public:
+  struct Plan;
   using PoolingLayer::PoolingLayer;
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
   void Backward_cpu(const Blobs& top, const Flags& propagate_down,
                     const Blobs& bottom) override;
+
+ private:
+  Plan plan() const;
+  bool is_max() const {
+    return layer_param_.pooling_param().pool() == PoolingParameter::MAX;
+  }
+
+  std::vector<int> winners_;
+  int inputs_seen_ = 0;  // The size of the planes that the winners are in.
 };
 
 /// Covers a learned scale, not one that comes as a second bottom.
@@ -142,6 +154,26 @@ class BatchNorm : public OnBothDevices<BatchNormLayer<float>> {
 
  private:
   ChannelMap MapWith(const Tail& tail) const;
+};
+
+/// Covers weights that are not transposed.
+class InnerProduct : public InnerProductLayer<float> {
+ public:
+  using InnerProductLayer::InnerProductLayer;
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
+  void Backward_cpu(const Blobs& top, const Flags& propagate_down,
+                    const Blobs& bottom) override;
+};
+
+/// Covers the forward pass along the last axis, also inside SoftmaxWithLoss.
+class Softmax : public SoftmaxLayer<float> {
+ public:
+  using SoftmaxLayer::SoftmaxLayer;
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override;
 };
 
 /// Covers SUM.

@@ -58,14 +58,24 @@ typename Primitive::primitive_desc Describe(dnnl::primitive_attr attributes,
 #endif
 }
 
-/// The matrix product c = a b, or c += a b. Tag::ba marks a factor that is
-/// stored transposed.
+/// A row-major matrix. Its rows are `stride` apart, or dense.
+inline memory::desc Matrix(int rows, int columns, int stride = 0) {
+  return {{rows, columns},
+          memory::data_type::f32,
+          memory::dims{stride ? stride : columns, 1}};
+}
+
+inline memory::desc Transposed(const memory::desc& matrix) {
+  return matrix.permute_axes({1, 0});
+}
+
+/// The matrix product c = a b, or c += a b.
 class Product {
  public:
-  Product(int m, int n, int k, Tag a, Tag b, bool add) {
+  Product(const memory::desc& a, const memory::desc& b, const memory::desc& c,
+          bool add) {
     const auto desc =
-        Describe<dnnl::matmul>(Attributes(add), std::tuple(), Floats({m, k}, a),
-                               Floats({k, n}, b), Floats({m, n}, Tag::ab));
+        Describe<dnnl::matmul>(Attributes(add), std::tuple(), a, b, c);
     primitive_ = dnnl::matmul(desc);
     scratch_size_ = desc.scratchpad_desc().get_size();
     arguments_ = {{DNNL_ARG_SRC, View(desc.src_desc(), nullptr)},

@@ -10,7 +10,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+
+#include "caffe/engines/canvas.hpp"
 
 namespace caffe::engines {
 
@@ -19,8 +20,7 @@ class WinogradTransform {
   enum Role { kInput, kFilter, kOutput };
   using Pair = std::array<int, 2>;
 
-  static constexpr int kStep = 4;    ///< Outputs along a tile's side.
-  static constexpr int kBlock = 16;  ///< Channels come in multiples of this.
+  static constexpr int kStep = 4;  ///< Outputs along a tile's side.
 
   /// For images of shape (channels, size), padded and cut into `tiles` windows.
   /// `kernel` is 3 or 5. Filters are images of one tile.
@@ -28,6 +28,8 @@ class WinogradTransform {
                     Pair tiles);
 
   int points() const;
+  /// The floats from one row of a point's matrix to the next: whole blocks.
+  int row() const { return geometry_.row; }
   /// The floats from one point's matrix to the next, for `count` images.
   int64_t stride(int count) const;
   /// The bytes of the points of `count` images.
@@ -46,12 +48,11 @@ class WinogradTransform {
   void Adjoint(int count, const float* points, const float* bias, float* images,
                float* scratch) const;
 
-  /// One block of one image is laid out on a canvas of (row, column, channel).
   struct Geometry {
-    int channels;
+    int channels, row;
     Pair tiles;
-    int canvas_row, canvas_size;  // In floats.
-    std::vector<int> places;      // Of each pixel on the canvas.
+    int64_t canvas_row, canvas_size;  // In floats.
+    Places places;
   };
 
  private:

@@ -50,6 +50,14 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
       param.eltwise_param().operation() == EltwiseParameter::SUM) {
     return make_shared<Eltwise>(param);
   }
+  if (type == "InnerProduct" && !param.inner_product_param().transpose()) {
+    return make_shared<InnerProduct>(param);
+  }
+  // On a GPU, Caffe's own choice is cuDNN's softmax.
+  if (type == "Softmax" && !AsksForCaffe(param.softmax_param()) &&
+      Caffe::mode() == Caffe::CPU) {
+    return make_shared<Softmax>(param);
+  }
   if (type == "PReLU") return make_shared<PReLU>(param);
   if (type == "BatchNorm") return make_shared<BatchNorm>(param);
   if (type == "Scale" && param.bottom_size() == 1)

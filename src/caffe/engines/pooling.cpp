@@ -1,19 +1,33 @@
+// Pooling on the CPU, a block of planes at a time, one plane in each lane.
+
+#include <omp.h>
+
 #include <algorithm>
 #include <cfloat>
 #include <vector>
 
+#include "caffe/engines/canvas.hpp"
 #include "caffe/engines/layers.hpp"
-#include "caffe/engines/parallel.hpp"
+#include "caffe/engines/memory.hpp"
 #include "caffe/util/simd.hpp"
 
 namespace caffe::engines {
-namespace {
 
 /// One output's reach along an axis. `padded` also counts the padding, which
 /// Caffe's average divides by.
 struct Window {
   int begin, end, padded;
 };
+
+struct Pooling::Plan {
+  int width;
+  std::vector<Window> rows, columns;
+  Places in, out;
+};
+
+namespace {
+
+using Plan = Pooling::Plan;
 
 std::vector<Window> Windows(int outputs, int size, int kernel, int stride,
                             int pad) {
@@ -26,79 +40,121 @@ std::vector<Window> Windows(int outputs, int size, int kernel, int stride,
   return windows;
 }
 
-struct Plane {
-  int width;
-  std::vector<Window> rows, columns;
-};
-
-void MaxForward(const Plane& plane, const float* x, float* y, int* winners) {
-  for (const Window row : plane.rows) {
-    for (const Window column : plane.columns) {
-      float best = -FLT_MAX;
-      int winner = -1;
+/// Leaves `winners` in the shape (output, kBlock). Of equal values the first
+/// wins, as in Caffe.
+CAFFE_SIMD_CLONES void MaxForward(const Plan& plan, int planes, const float* x,
+                                  float* y, int* winners, float* in,
+                                  float* out) {
+  Paint(plan.in, planes, x, in);
+  float* next = out;
+  for (const Window row : plan.rows) {
+    for (const Window column : plan.columns) {
+      alignas(64) float best[kBlock];
+      alignas(64) int winner[kBlock];
+      std::fill_n(best, kBlock, -FLT_MAX);
+      std::fill_n(winner, kBlock, -1);
       for (int h = row.begin; h < row.end; ++h) {
         for (int w = column.begin; w < column.end; ++w) {
-          const int i = h * plane.width + w;
-          // A branch here would be mispredicted half the time.
-          winner += (i - winner) & -static_cast<int>(x[i] > best);
-          best = std::max(best, x[i]);
+          const int i = h * plan.width + w;
+          const float* values = in + int64_t{i} * kBlock;
+#pragma omp simd
+          for (int c = 0; c < kBlock; ++c) {
+            const float value = values[c], old = best[c];
+            winner[c] += (i - winner[c]) & -static_cast<int>(value > old);
+            best[c] = value > old ? value : old;
+          }
         }
       }
-      *y++ = best;
-      *winners++ = winner;
+      next = std::copy_n(best, kBlock, next);
+      winners = std::copy_n(winner, kBlock, winners);
+    }
+  }
+  Lift(plan.out, planes, out, y);
+}
+
+void MaxBackward(const Plan& plan, int planes, const int* winners,
+                 const float* dy, float* dx) {
+  for (int c = 0; c < planes; ++c, dx += plan.in.size()) {
+    std::fill_n(dx, plan.in.size(), 0.f);
+    for (size_t i = 0; i < plan.out.size(); ++i, ++dy) {
+      const int winner = winners[i * kBlock + c];
+      if (winner >= 0) dx[winner] += *dy;
     }
   }
 }
 
-void MaxBackward(int outputs, const int* winners, const float* dy, float* dx) {
-  for (int i = 0; i < outputs; ++i) {
-    if (winners[i] >= 0) dx[winners[i]] += dy[i];
-  }
-}
-
-void AverageForward(const Plane& plane, const float* x, float* y) {
-  for (const Window row : plane.rows) {
-    for (const Window column : plane.columns) {
-      float sum = 0;
-      for (int h = row.begin; h < row.end; ++h) {
+/// Forward, each output gains its window's share; backward, the reverse.
+template <bool kForward>
+CAFFE_SIMD_CLONES void Average(const Plan& plan, int planes, const float* from,
+                               float* to, float* in, float* out) {
+  Paint(kForward ? plan.in : plan.out, planes, from, kForward ? in : out);
+  std::fill_n(kForward ? out : in,
+              (kForward ? plan.out : plan.in).size() * kBlock, 0.f);
+  float* output = out;
+  for (const Window row : plan.rows) {
+    for (const Window column : plan.columns) {
+      const auto divide = [&] {
+        for (int c = 0; c < kBlock; ++c)
+          output[c] /= row.padded * column.padded;
+      };
+      if (!kForward) divide();
+      for (int64_t h = row.begin; h < row.end; ++h) {
         for (int w = column.begin; w < column.end; ++w) {
-          sum += x[h * plane.width + w];
+          float* input = in + (h * plan.width + w) * kBlock;
+#pragma omp simd
+          for (int c = 0; c < kBlock; ++c) {
+            (kForward ? output : input)[c] += (kForward ? input : output)[c];
+          }
         }
       }
-      *y++ = sum / (row.padded * column.padded);
+      if (kForward) divide();
+      output += kBlock;
     }
   }
+  Lift(kForward ? plan.out : plan.in, planes, kForward ? out : in, to);
 }
 
-void AverageBackward(const Plane& plane, const float* dy, float* dx) {
-  for (const Window row : plane.rows) {
-    for (const Window column : plane.columns) {
-      const float share = *dy++ / (row.padded * column.padded);
-      for (int h = row.begin; h < row.end; ++h) {
-        for (int w = column.begin; w < column.end; ++w) {
-          dx[h * plane.width + w] += share;
-        }
-      }
+/// Calls body(first plane, planes, input canvas, output canvas) on each block.
+template <typename Body>
+void ForEachBlock(const Plan& plan, int64_t planes, const Body& body) {
+  const int64_t in = plan.in.size() * kBlock, out = plan.out.size() * kBlock;
+  const int64_t blocks = CeilDiv(planes, kBlock);
+  const int64_t shares = std::min<int64_t>(blocks, omp_get_max_threads());
+  float* canvases = HostScratch({sizeof(float) * (in + out) * shares})[0];
+  ParallelFor(shares, blocks * in, [&](int64_t share) {
+    float* own = canvases + share * (in + out);
+    for (int64_t i = share * blocks / shares; i < (share + 1) * blocks / shares;
+         ++i) {
+      body(i * kBlock, std::min<int64_t>(kBlock, planes - i * kBlock), own,
+           own + in);
     }
-  }
+  });
 }
 
 }  // namespace
 
+Pooling::Plan Pooling::plan() const {
+  return {width_,
+          Windows(pooled_height_, height_, kernel_h_, stride_h_, pad_h_),
+          Windows(pooled_width_, width_, kernel_w_, stride_w_, pad_w_),
+          PlacesFor(height_, width_, 0, 0, width_),
+          PlacesFor(pooled_height_, pooled_width_, 0, 0, pooled_width_)};
+}
+
 void Pooling::Forward_cpu(const Blobs& bottom, const Blobs& top) {
-  const Plane plane{
-      width_, Windows(pooled_height_, height_, kernel_h_, stride_h_, pad_h_),
-      Windows(pooled_width_, width_, kernel_w_, stride_w_, pad_w_)};
-  const int inputs = bottom[0]->count(2), outputs = top[0]->count(2);
-  const bool max = layer_param_.pooling_param().pool() == PoolingParameter::MAX;
+  const Plan p = plan();
+  const int planes = top[0]->count(0, 2);
+  const int inputs = p.in.size(), outputs = p.out.size();
   const float* x = bottom[0]->cpu_data();
   float* y = top[0]->mutable_cpu_data();
-  int* winners = max ? max_idx_.mutable_cpu_data() : nullptr;
-  ParallelFor(top[0]->count(0, 2), bottom[0]->count(), [&](int64_t i) {
-    if (max) {
-      MaxForward(plane, x + i * inputs, y + i * outputs, winners + i * outputs);
+  inputs_seen_ = inputs;
+  if (is_max()) winners_.resize(CeilDiv(planes, kBlock) * kBlock * outputs);
+  ForEachBlock(p, planes, [&](int64_t i, int count, float* in, float* out) {
+    if (is_max()) {
+      MaxForward(p, count, x + i * inputs, y + i * outputs,
+                 &winners_[i * outputs], in, out);
     } else {
-      AverageForward(plane, x + i * inputs, y + i * outputs);
+      Average<true>(p, count, x + i * inputs, y + i * outputs, in, out);
     }
   });
 }
@@ -106,21 +162,22 @@ void Pooling::Forward_cpu(const Blobs& bottom, const Blobs& top) {
 void Pooling::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                            const Blobs& bottom) {
   if (!propagate_down[0]) return;
-  const Plane plane{
-      width_, Windows(pooled_height_, height_, kernel_h_, stride_h_, pad_h_),
-      Windows(pooled_width_, width_, kernel_w_, stride_w_, pad_w_)};
-  const int inputs = bottom[0]->count(2), outputs = top[0]->count(2);
-  const bool max = layer_param_.pooling_param().pool() == PoolingParameter::MAX;
+  const Plan p = plan();
+  const int planes = top[0]->count(0, 2);
+  const int inputs = p.in.size(), outputs = p.out.size();
   const float* dy = top[0]->cpu_diff();
   float* dx = bottom[0]->mutable_cpu_diff();
-  const int* winners = max ? max_idx_.cpu_data() : nullptr;
-  ParallelFor(top[0]->count(0, 2), bottom[0]->count(), [&](int64_t i) {
-    std::fill_n(dx + i * inputs, inputs, 0.f);
-    if (max) {
-      MaxBackward(outputs, winners + i * outputs, dy + i * outputs,
+  REFUSE_IF(is_max() &&
+            (winners_.size() != CeilDiv(planes, kBlock) * kBlock * outputs ||
+             inputs != inputs_seen_))
+      << "Run the forward pass on the CPU, at this shape, before the backward "
+         "one.";
+  ForEachBlock(p, planes, [&](int64_t i, int count, float* in, float* out) {
+    if (is_max()) {
+      MaxBackward(p, count, &winners_[i * outputs], dy + i * outputs,
                   dx + i * inputs);
     } else {
-      AverageBackward(plane, dy + i * outputs, dx + i * inputs);
+      Average<false>(p, count, dy + i * outputs, dx + i * inputs, in, out);
     }
   });
 }

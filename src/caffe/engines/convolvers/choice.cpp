@@ -21,17 +21,16 @@ std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   if (WinogradSpeedup(slice) * busy > 1) {
     return MakeSlicedConvolver(shape, slices, MakeWinogradConvolver);
   }
-  // Each slice reads all the weights and keeps a gradient of its own, which
-  // takes many pixels to repay.
   const int64_t pixels = int64_t{shape.out[0]} * shape.out[1];
-  if (busy < 0.85 || slice.images * pixels < 512) {
-    return MakeDirectConvolver(shape);
-  }
   const bool pointwise = shape.kernel == Pair{1, 1} &&
                          shape.pad == Pair{0, 0} && shape.groups == 1 &&
-                         pixels >= 32;
-  return MakeSlicedConvolver(
-      shape, slices, pointwise ? MakePointwiseConvolver : MakeDirectConvolver);
+                         (pixels >= 32 || shape.images == 1);
+  const ConvolverMaker make =
+      pointwise ? MakePointwiseConvolver : MakeDirectConvolver;
+  // Each slice reads all the weights and keeps a gradient of its own, which
+  // takes many pixels to repay. Otherwise oneDNN shares out the work.
+  if (busy < 0.85 || slice.images * pixels < 512) return make(shape);
+  return MakeSlicedConvolver(shape, slices, make);
 }
 
 }  // namespace caffe::engines

@@ -26,10 +26,7 @@ class PointwiseConvolver : public Convolver {
   void Forward(const float* x, const float* w, const float* bias,
                float* y) override {
     const ConvShape& s = shape_;
-    if (!forward_) {
-      forward_.emplace(s.out_channels, pixels_, s.in_channels, Tag::ab, Tag::ab,
-                       bias != nullptr);
-    }
+    if (!forward_) forward_.emplace(W(), X(), Y(), bias != nullptr);
     float* small = HostScratch({small_size()})[0];
     for (int i = 0; i < s.images; ++i, x += s.in_image(), y += s.out_image()) {
       for (int64_t c = 0; bias && c < s.out_channels; ++c) {
@@ -43,10 +40,8 @@ class PointwiseConvolver : public Convolver {
                 float* dw) override {
     const ConvShape& s = shape_;
     if (!data_) {
-      weights_.emplace(s.out_channels, s.in_channels, pixels_, Tag::ab, Tag::ba,
-                       true);
-      data_.emplace(s.in_channels, pixels_, s.out_channels, Tag::ab, Tag::ab,
-                    false);
+      weights_.emplace(Y(), Transposed(X()), W(), true);
+      data_.emplace(TransposedW(), Y(), X(), false);
     }
     const auto scratch = HostScratch({small_size(), s.weights() * sizeof(*w)});
     float *small = scratch[0], *transposed_w = scratch[1];
@@ -60,6 +55,15 @@ class PointwiseConvolver : public Convolver {
   }
 
  private:
+  memory::desc X() const { return Matrix(shape_.in_channels, pixels_); }
+  memory::desc Y() const { return Matrix(shape_.out_channels, pixels_); }
+  memory::desc W() const {
+    return Matrix(shape_.out_channels, shape_.in_channels);
+  }
+  memory::desc TransposedW() const {
+    return Matrix(shape_.in_channels, shape_.out_channels);
+  }
+
   bool strided() const { return !places_.empty(); }
   size_t small_size() const {
     return sizeof(float) * shape_.in_channels * places_.size();
@@ -67,9 +71,8 @@ class PointwiseConvolver : public Convolver {
 
   /// Once here, or each image's product would do it again.
   void Transpose(const float* w, float* transposed) const {
-    const memory::dims dims{shape_.out_channels, shape_.in_channels};
-    const memory from = View(Floats(dims, Tag::ab), w);
-    const memory to = View(Floats(dims, Tag::ba), transposed);
+    const memory from = View(Transposed(W()), w);
+    const memory to = View(TransposedW(), transposed);
     Run(dnnl::reorder(from, to), {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}});
   }
 

@@ -94,9 +94,12 @@ class WinogradConvolver : public Convolver {
   Product Plan(Result result, int count) const {
     const int rows = count * TilesOf(shape_)[0] * TilesOf(shape_)[1];
     const int in = shape_.in_channels, out = shape_.out_channels;
-    if (result == kY) return {rows, out, in, Tag::ab, Tag::ba, false};
-    if (result == kDx) return {rows, in, out, Tag::ab, Tag::ab, false};
-    return {out, in, rows, Tag::ba, Tag::ab, result == kMoreDw};
+    const memory::desc x = Matrix(rows, in, x_.row()),
+                       y = Matrix(rows, out, y_.row()),
+                       w = Matrix(out, in, w_.row());
+    if (result == kY) return {x, Transposed(w), y, false};
+    if (result == kDx) return {y, w, x, false};
+    return {Transposed(y), x, w, result == kMoreDw};
   }
 
   void Multiply(Result result, int count, const Buffers& b) {
@@ -132,15 +135,16 @@ double WinogradSpeedup(const ConvShape& s) {
   using Pair = ConvShape::Pair;
   const bool possible = (s.kernel == Pair{3, 3} || s.kernel == Pair{5, 5}) &&
                         s.groups == 1 && s.stride == Pair{1, 1} &&
-                        s.dilation == Pair{1, 1} &&
-                        s.in_channels % Transform::kBlock == 0 &&
-                        s.out_channels % Transform::kBlock == 0;
+                        s.dilation == Pair{1, 1};
   if (!possible) return 0;
   // Costs in multiplications for each pair of channels. Measured: transforming
   // a value costs about 20, and a filter's point, which misses the cache, 64.
   const double side = s.kernel[0] + Transform::kStep - 1;
   const double tiles = 1.0 * s.images * TilesOf(s)[0] * TilesOf(s)[1];
-  const double transforms = 20.0 / s.in_channels + 20.0 / s.out_channels;
+  const double transforms =
+      20.0 * kBlock *
+      (CeilDiv(s.in_channels, kBlock) + CeilDiv(s.out_channels, kBlock)) /
+      s.in_channels / s.out_channels;
   const double direct =
       1.0 * s.images * s.out[0] * s.out[1] * s.kernel[0] * s.kernel[1];
   return direct / (side * side * (tiles * (1 + transforms) + 64));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "caffe/engines/parallel.hpp"
 #include "caffe/util/simd.hpp"
 
 namespace caffe::engines {
@@ -10,7 +9,6 @@ namespace {
 
 using Geometry = WinogradTransform::Geometry;
 using Role = WinogradTransform::Role;
-constexpr int kBlock = WinogradTransform::kBlock;
 constexpr int kStep = WinogradTransform::kStep;
 
 constexpr int Side(int kernel) { return kernel + kStep - 1; }
@@ -83,87 +81,20 @@ CAFFE_INLINE void Multiply(const float* in, int64_t in_stride, float* out,
   }
 }
 
-using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
+/// Up to kBlock channels of one image.
+struct Block {
+  CAFFE_INLINE Block(const Geometry& g, int64_t index) {
+    const int blocks = g.row / kBlock;
+    const int64_t image = index / blocks;
+    first = index % blocks * kBlock;
+    count = std::min(kBlock, g.channels - first);
+    pixels = (image * g.channels + first) * g.places.size();
+    points = image * g.tiles[0] * g.tiles[1] * g.row + first;
+  }
 
-CAFFE_INLINE void Transpose(Eight (&v)[8]) {
-  using Order = int __attribute__((vector_size(32)));
-  Eight a[8], b[8];
-  for (int i = 0; i < 8; i += 2) {
-    a[i] = __builtin_shuffle(v[i], v[i + 1], Order{0, 8, 1, 9, 4, 12, 5, 13});
-    a[i + 1] =
-        __builtin_shuffle(v[i], v[i + 1], Order{2, 10, 3, 11, 6, 14, 7, 15});
-  }
-  for (int i = 0; i < 4; ++i) {
-    const int k = i / 2 * 4 + i % 2;
-    b[2 * i] =
-        __builtin_shuffle(a[k], a[k + 2], Order{0, 1, 8, 9, 4, 5, 12, 13});
-    b[2 * i + 1] =
-        __builtin_shuffle(a[k], a[k + 2], Order{2, 3, 10, 11, 6, 7, 14, 15});
-  }
-  for (int i = 0; i < 4; ++i) {
-    v[i] = __builtin_shuffle(b[i], b[i + 4], Order{0, 1, 2, 3, 8, 9, 10, 11});
-    v[i + 4] =
-        __builtin_shuffle(b[i], b[i + 4], Order{4, 5, 6, 7, 12, 13, 14, 15});
-  }
-}
-
-/// Copies a block of planes to the canvas.
-CAFFE_INLINE void Paint(const Geometry& g, const float* planes, float* canvas) {
-  const int64_t pixels = g.places.size();
-  const int* places = g.places.data();
-  int i = 0;
-  for (; i + 8 <= pixels; i += 8) {
-    for (int c = 0; c < kBlock; c += 8) {
-      Eight v[8];
-      for (int k = 0; k < 8; ++k) {
-        v[k] = *reinterpret_cast<const Eight*>(planes + (c + k) * pixels + i);
-      }
-      Transpose(v);
-      for (int k = 0; k < 8; ++k) {
-        *reinterpret_cast<Eight*>(canvas + places[i + k] + c) = v[k];
-      }
-    }
-  }
-  for (; i < pixels; ++i) {
-    for (int c = 0; c < kBlock; ++c) {
-      canvas[places[i] + c] = planes[c * pixels + i];
-    }
-  }
-}
-
-/// Copies or adds the canvas to a block of planes.
-template <bool kAdd>
-CAFFE_INLINE void Lift(const Geometry& g, const float* canvas, float* planes) {
-  const int64_t pixels = g.places.size();
-  const int* places = g.places.data();
-  int i = 0;
-  for (; i + 8 <= pixels; i += 8) {
-    for (int c = 0; c < kBlock; c += 8) {
-      Eight v[8];
-      for (int k = 0; k < 8; ++k) {
-        v[k] = *reinterpret_cast<const Eight*>(canvas + places[i + k] + c);
-      }
-      Transpose(v);
-      for (int k = 0; k < 8; ++k) {
-        Eight* out = reinterpret_cast<Eight*>(planes + (c + k) * pixels + i);
-        *out = kAdd ? *out + v[k] : v[k];
-      }
-    }
-  }
-  for (; i < pixels; ++i) {
-    for (int c = 0; c < kBlock; ++c) {
-      float& out = planes[c * pixels + i];
-      out = kAdd ? out + canvas[places[i] + c] : canvas[places[i] + c];
-    }
-  }
-}
-
-/// Where a block's first tile is among one point's values.
-CAFFE_INLINE int64_t PointOffset(const Geometry& g, int64_t block) {
-  const int blocks = g.channels / kBlock;
-  return block / blocks * g.tiles[0] * g.tiles[1] * g.channels +
-         block % blocks * kBlock;
-}
+  int first, count;
+  int64_t pixels, points;  // Offsets in the images and in one point's matrix.
+};
 
 template <Role kRole, int kKernel>
 CAFFE_SIMD_CLONES void ApplyTo(const Geometry& g, int64_t blocks,
@@ -171,11 +102,12 @@ CAFFE_SIMD_CLONES void ApplyTo(const Geometry& g, int64_t blocks,
                                const float* images, float* points) {
   constexpr int kSide = Side(kKernel), kWindow = Window(kRole, kKernel);
   std::fill_n(canvas, g.canvas_size, 0.f);
-  for (int64_t block = 0; block < blocks; ++block) {
-    Paint(g, images + block * kBlock * g.places.size(), canvas);
-    float* out = points + PointOffset(g, block);
+  for (int64_t index = 0; index < blocks; ++index) {
+    const Block block(g, index);
+    Paint(g.places, block.count, images + block.pixels, canvas);
+    float* out = points + block.points;
     for (int h = 0; h < g.tiles[0]; ++h) {
-      for (int w = 0; w < g.tiles[1]; ++w, out += g.channels) {
+      for (int w = 0; w < g.tiles[1]; ++w, out += g.row) {
         const float* in = canvas + kStep * (h * g.canvas_row + w * kBlock);
         alignas(64) float half[kSide][kWindow][kBlock];
         for (int j = 0; j < kWindow; ++j) {
@@ -197,16 +129,17 @@ CAFFE_SIMD_CLONES void AdjointTo(const Geometry& g, int64_t blocks,
                                  const float* points, const float* bias,
                                  float* images) {
   constexpr int kSide = Side(kKernel), kWindow = Window(kRole, kKernel);
-  for (int64_t block = 0; block < blocks; ++block) {
+  for (int64_t index = 0; index < blocks; ++index) {
+    const Block block(g, index);
     float start[kBlock] = {};
-    if (bias) std::copy_n(bias + block * kBlock % g.channels, kBlock, start);
-    for (int i = 0; i < g.canvas_size; i += kBlock) {
+    if (bias) std::copy_n(bias + block.first, block.count, start);
+    for (int64_t i = 0; i < g.canvas_size; i += kBlock) {
 #pragma omp simd
       for (int c = 0; c < kBlock; ++c) canvas[i + c] = start[c];
     }
-    const float* in = points + PointOffset(g, block);
+    const float* in = points + block.points;
     for (int h = 0; h < g.tiles[0]; ++h) {
-      for (int w = 0; w < g.tiles[1]; ++w, in += g.channels) {
+      for (int w = 0; w < g.tiles[1]; ++w, in += g.row) {
         float* out = canvas + kStep * (h * g.canvas_row + w * kBlock);
         alignas(64) float half[kSide][kWindow][kBlock];
         for (int i = 0; i < kSide; ++i) {
@@ -219,8 +152,8 @@ CAFFE_SIMD_CLONES void AdjointTo(const Geometry& g, int64_t blocks,
         }
       }
     }
-    Lift<kRole == Role::kFilter>(g, canvas,
-                                 images + block * kBlock * g.places.size());
+    Lift<kRole == Role::kFilter>(g.places, block.count, canvas,
+                                 images + block.pixels);
   }
 }
 
@@ -249,13 +182,14 @@ WinogradTransform::WinogradTransform(Role role, int kernel, int channels,
                                      Pair size, Pair pad, Pair tiles)
     : role_(role), kernel_(kernel) {
   const int overlap = Window(role, kernel) - kStep;
-  const int row = (tiles[1] * kStep + overlap) * kBlock;
-  geometry_ = {channels, tiles, row, (tiles[0] * kStep + overlap) * row, {}};
-  for (int h = 0; h < size[0]; ++h) {
-    for (int w = 0; w < size[1]; ++w) {
-      geometry_.places.push_back((h + pad[0]) * row + (w + pad[1]) * kBlock);
-    }
-  }
+  const int columns = tiles[1] * kStep + overlap;
+  const int64_t canvas_row = int64_t{columns} * kBlock;
+  geometry_ = {channels,
+               static_cast<int>(CeilDiv(channels, kBlock) * kBlock),
+               tiles,
+               canvas_row,
+               (tiles[0] * kStep + overlap) * canvas_row,
+               PlacesFor(size[0], size[1], pad[0], pad[1], columns)};
 }
 
 int WinogradTransform::points() const { return Side(kernel_) * Side(kernel_); }
@@ -263,7 +197,7 @@ int WinogradTransform::points() const { return Side(kernel_) * Side(kernel_); }
 int64_t WinogradTransform::stride(int count) const {
   // An odd number of cache lines, or a tile's points would share a cache set.
   const Geometry& g = geometry_;
-  return (int64_t{count} * g.tiles[0] * g.tiles[1] * g.channels) | kBlock;
+  return (int64_t{count} * g.tiles[0] * g.tiles[1] * g.row) | kBlock;
 }
 
 size_t WinogradTransform::scratch_size() const {
@@ -273,15 +207,15 @@ size_t WinogradTransform::scratch_size() const {
 void WinogradTransform::Apply(int count, const float* images, float* points,
                               float* scratch) const {
   KernelsFor(role_, kernel_)
-      .apply(geometry_, int64_t{count} * geometry_.channels / kBlock,
-             stride(count), scratch, images, points);
+      .apply(geometry_, int64_t{count} * geometry_.row / kBlock, stride(count),
+             scratch, images, points);
 }
 
 void WinogradTransform::Adjoint(int count, const float* points,
                                 const float* bias, float* images,
                                 float* scratch) const {
   KernelsFor(role_, kernel_)
-      .adjoint(geometry_, int64_t{count} * geometry_.channels / kBlock,
+      .adjoint(geometry_, int64_t{count} * geometry_.row / kBlock,
                stride(count), scratch, points, bias, images);
 }
 
