@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "caffe/engines/convolver.hpp"
+#include "caffe/engines/steps.hpp"
 #include "caffe/net.hpp"
 #include "devices.hpp"
 
@@ -290,7 +291,7 @@ TYPED_TEST(EngineTest, Pooling) {
     this->Compare(LayerText("Pooling", Text("pooling_param { pool: %s %s }",
                                             trial % 2 ? "MAX" : "AVE", window)),
                   {{DRAW(1, 9), DRAW(1, 20), DRAW(4, 40), DRAW(4, 40)},
-                   {2, 3, DRAW(4, 9), DRAW(4, 9)}});
+                   {1, DRAW(1, 8), DRAW(4, 9), DRAW(4, 9)}});
   }
 }
 
@@ -390,6 +391,19 @@ TYPED_TEST(EngineTest, EltwiseAndSplit) {
     this->Compare(LayerText("Eltwise", bottoms), {this->AnyShape()}, 2);
   }
   this->Compare(LayerText("Split", ""), {{3, 5}});
+}
+
+TEST(EngineChoice, AChainRunsAsOneOnlyWhenAllOfItIsAskedFor) {
+  string layers;
+  for (const char* type : {"BatchNorm", "Scale", "ReLU"}) {
+    layers += LayerText(type, "", "x0", "x0");
+  }
+  const auto net = Build(layers, 1, {2, 3}, "DEFAULT");
+  EXPECT_EQ(engines::ForwardFused(*net, 1, 1), 0);
+  EXPECT_EQ(engines::ForwardFused(*net, 1, 2), 2);
+  EXPECT_EQ(engines::ForwardFused(*net, 1, 3), 3);
+  EXPECT_EQ(engines::BackwardFused(*net, 2, 3), 0);
+  EXPECT_EQ(engines::BackwardFused(*net, 1, 3), 3);
 }
 
 TEST(EngineChoice, CaffeIsThereWhenAskedFor) {

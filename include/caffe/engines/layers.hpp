@@ -58,7 +58,8 @@ class Convolution : public OnBothDevices<ConvolutionLayer<float>> {
   Convolver& convolver();
 
   bool covered_ = false;
-  ConvShape shape_{};
+  ConvShape shape_{};  // What the convolvers were planned for,
+  int threads_ = 0;    // and for how many threads.
   std::unique_ptr<Convolver> cpu_, gpu_;
 };
 
@@ -86,7 +87,7 @@ class PReLU : public PReLULayer<float> {
   ChannelLayout layout(const Blob<float>& bottom) const;
 };
 
-/// Covers MAX and AVE with one top.
+/// Covers MAX and AVE with one top, on four planes or more.
 class Pooling : public PoolingLayer<float> {
  public:
   struct Plan;
@@ -98,6 +99,7 @@ class Pooling : public PoolingLayer<float> {
                     const Blobs& bottom) override;
 
  private:
+  bool Covers(const Blobs& top) const;
   Plan plan() const;
   bool is_max() const {
     return layer_param_.pooling_param().pool() == PoolingParameter::MAX;

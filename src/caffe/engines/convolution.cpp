@@ -1,3 +1,5 @@
+#include <omp.h>
+
 #include "caffe/engines/blobs.hpp"
 #include "caffe/engines/layers.hpp"
 
@@ -33,7 +35,8 @@ void Convolution::Reshape(const Blobs& bottom, const Blobs& top) {
                 shape.in[i] + 2 * shape.pad[i];
   }
   // Caffe reshapes before every forward pass, nearly always to the same shape.
-  if (shape.key() == shape_.key()) return;
+  if (shape.key() == shape_.key() && threads_ == omp_get_max_threads()) return;
+  threads_ = omp_get_max_threads();
   shape_ = shape;
   cpu_.reset();
   gpu_.reset();

@@ -15,11 +15,6 @@ bool AsksForCaffe(const Parameter& param) {
   return param.engine() == Parameter::CAFFE;
 }
 
-bool PoolingIsCovered(const LayerParameter& param) {
-  return param.top_size() <= 1 &&
-         param.pooling_param().pool() != PoolingParameter::STOCHASTIC;
-}
-
 }  // namespace
 
 bool Enabled() {
@@ -42,8 +37,7 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   if (type == "ReLU" && !AsksForCaffe(param.relu_param())) {
     return make_shared<ReLU>(param);
   }
-  if (type == "Pooling" && !AsksForCaffe(param.pooling_param()) &&
-      PoolingIsCovered(param)) {
+  if (type == "Pooling" && !AsksForCaffe(param.pooling_param())) {
     return make_shared<Pooling>(param);
   }
   if (type == "Eltwise" &&

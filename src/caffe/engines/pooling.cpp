@@ -133,6 +133,12 @@ void ForEachBlock(const Plan& plan, int64_t planes, const Body& body) {
 
 }  // namespace
 
+bool Pooling::Covers(const Blobs& top) const {
+  // With fewer planes, most of a canvas would be wasted.
+  return top.size() == 1 && top[0]->count(0, 2) >= kBlock / 4 &&
+         layer_param_.pooling_param().pool() != PoolingParameter::STOCHASTIC;
+}
+
 Pooling::Plan Pooling::plan() const {
   return {width_,
           Windows(pooled_height_, height_, kernel_h_, stride_h_, pad_h_),
@@ -142,6 +148,7 @@ Pooling::Plan Pooling::plan() const {
 }
 
 void Pooling::Forward_cpu(const Blobs& bottom, const Blobs& top) {
+  if (!Covers(top)) return PoolingLayer::Forward_cpu(bottom, top);
   const Plan p = plan();
   const int planes = top[0]->count(0, 2);
   const int inputs = p.in.size(), outputs = p.out.size();
@@ -161,6 +168,8 @@ void Pooling::Forward_cpu(const Blobs& bottom, const Blobs& top) {
 
 void Pooling::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                            const Blobs& bottom) {
+  if (!Covers(top))
+    return PoolingLayer::Backward_cpu(top, propagate_down, bottom);
   if (!propagate_down[0]) return;
   const Plan p = plan();
   const int planes = top[0]->count(0, 2);

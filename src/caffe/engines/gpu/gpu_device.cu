@@ -5,10 +5,14 @@
 // channel share its values. A sum takes two kernels, one that leaves each
 // block's part and one that adds the parts in order, so it needs no atomics.
 
+#include <cuda_runtime.h>
+
 #include <algorithm>
+#include <cmath>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
-#include "caffe/common.hpp"
 #include "caffe/engines/device.hpp"
 
 namespace caffe::engines {
@@ -66,17 +70,17 @@ __device__ float BlockSum(float value) {
   return sum;
 }
 
-struct Moments {
+struct BlockMoments {
   float count, mean, scatter;
 };
 
-struct Sums {
+struct BlockSums {
   float dv, dv_z;
 };
 
 /// Two passes, since E(x^2) - E(x)^2 cancels; the second reads from the cache.
 __global__ void PartMoments(ChannelLayout layout, const float* __restrict__ x,
-                            Moments* __restrict__ parts) {
+                            BlockMoments* __restrict__ parts) {
   const Walk walk(layout);
   float count = 0, sum = 0, scatter = 0;
   for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
@@ -96,11 +100,11 @@ __global__ void PartMoments(ChannelLayout layout, const float* __restrict__ x,
 }
 
 __global__ void JoinMoments(int channels, int part_count,
-                            const Moments* __restrict__ parts, float* mean,
+                            const BlockMoments* __restrict__ parts, float* mean,
                             float* variance, StoredStatistics stored) {
   const int c = blockIdx.x * kThreads + threadIdx.x;
   if (c >= channels) return;
-  const Moments* own = parts + c * part_count;
+  const BlockMoments* own = parts + c * part_count;
   double n = 0, sum = 0, scatter = 0;
   for (int p = 0; p < part_count; ++p) {
     n += own[p].count;
@@ -140,7 +144,7 @@ __global__ void MapValues(ChannelLayout layout, ChannelMap map, const float* x,
 __global__ void PartSums(ChannelLayout layout, ChannelMap map,
                          const float* __restrict__ z,
                          const float* __restrict__ dy,
-                         Sums* __restrict__ parts) {
+                         BlockSums* __restrict__ parts) {
   const Walk walk(layout);
   const Coefficients k(map, blockIdx.x);
   float sum = 0, dot = 0;
@@ -157,8 +161,8 @@ __global__ void PartSums(ChannelLayout layout, ChannelMap map,
 
 /// `parts` is null when no sum is needed.
 __global__ void Gradients(ChannelLayout layout, ChannelMap map, bool measured,
-                          const Sums* parts, const float* z, const float* dy,
-                          ChannelDiffs diffs) {
+                          const BlockSums* parts, const float* z,
+                          const float* dy, ChannelDiffs diffs) {
   const Walk walk(layout);
   const int c = blockIdx.x;
   float sum = 0, dot = 0;
@@ -203,10 +207,16 @@ __global__ void UpdateParameters(const SgdUpdates updates) {
   }
 }
 
-template <typename Kernel, typename... Arguments>
-void Launch(Kernel kernel, dim3 grid, const Arguments&... arguments) {
-  kernel<<<grid, kThreads>>>(arguments...);
-  CUDA_POST_KERNEL_CHECK;
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), dim3 grid, Arguments... arguments) {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid;
+  config.blockDim = kThreads;
+  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
+  if (error != cudaSuccess) {
+    throw std::runtime_error(std::string("CUDA could not start an engine: ") +
+                             cudaGetErrorString(error));
+  }
 }
 
 dim3 GridFor(int count) { return dim3((count - 1) / kThreads + 1); }
@@ -219,9 +229,9 @@ dim3 GridFor(ChannelLayout layout) {
   return dim3(layout.channels, std::clamp<int64_t>(parts, 1, 64));
 }
 
-template <typename Part>
-Part* PartsFor(dim3 grid) {
-  return static_cast<Part*>(GpuScratch(sizeof(Part) * grid.x * grid.y));
+template <typename T>
+T* PartsFor(dim3 grid) {
+  return static_cast<T*>(GpuScratch(sizeof(T) * grid.x * grid.y));
 }
 
 class CudaDevice : public Device {
@@ -235,7 +245,7 @@ class CudaDevice : public Device {
                float* variance, StoredStatistics stored) const override {
     if (layout.count() == 0) return;
     const dim3 grid = GridFor(layout);
-    Moments* parts = PartsFor<Moments>(grid);
+    BlockMoments* parts = PartsFor<BlockMoments>(grid);
     Launch(PartMoments, grid, layout, x, parts);
     Launch(JoinMoments, GridFor(layout.channels), layout.channels,
            static_cast<int>(grid.y), parts, mean, variance, stored);
@@ -257,9 +267,9 @@ class CudaDevice : public Device {
                    ChannelDiffs diffs) const override {
     if (layout.count() == 0) return;
     const dim3 grid = GridFor(layout);
-    Sums* parts = nullptr;
+    BlockSums* parts = nullptr;
     if (measured || diffs.scale || diffs.bias) {
-      parts = PartsFor<Sums>(grid);
+      parts = PartsFor<BlockSums>(grid);
       Launch(PartSums, grid, layout, map, z, dy, parts);
     }
     Launch(Gradients, grid, layout, map, measured, parts, z, dy, diffs);
@@ -271,8 +281,10 @@ class CudaDevice : public Device {
       const unsigned count =
           std::min<size_t>(SgdUpdates::kMost, updates.size() - first);
       std::copy_n(&updates[first], count, some.each);
-      constexpr unsigned kBlocksEach = 512;
-      Launch(UpdateParameters, dim3(kBlocksEach, count), some);
+      int largest = 0;
+      for (const SgdUpdate& u : some.each) largest = std::max(largest, u.count);
+      const int blocks = std::clamp(largest / (8 * kThreads), 1, 512);
+      Launch(UpdateParameters, dim3(blocks, count), some);
     }
   }
 };

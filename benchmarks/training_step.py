@@ -1,0 +1,214 @@
+"""Time a whole solver step in Caffe beside the same net in eager PyTorch.
+
+Each contender has a process of its own, so that its memory can be measured. They
+start from the same weights, must agree on the first losses, and then take turns.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import training_step_nets as nets
+from numpy.typing import NDArray
+
+import caffe
+from caffe.proto import caffe_pb2
+from centerloss.nets.loading import as_file, use_device
+
+Weights = dict[str, list[NDArray[Any]]]
+
+OURS, STOCK = "Caffe with engines", "Caffe's own layers"
+TORCH, CHANNELS_LAST = "PyTorch", "PyTorch, channels last"
+SOLVER = caffe_pb2.SolverParameter(
+    base_lr=1e-4, lr_policy="fixed", momentum=0.9, weight_decay=5e-4, random_seed=1
+)
+# PyTorch allocates on every step, and loses much time to page faults unless glibc
+# keeps freed memory.
+TORCH_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": "4000000000",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+class CaffeSolver:
+    def __init__(self, net: Any, solver: Any, gpu: bool = False) -> None:
+        use_device(gpu)
+        mode = solver.GPU if gpu else solver.CPU
+        message = caffe_pb2.SolverParameter(net_param=net, solver_mode=mode)
+        message.MergeFrom(solver)
+        with as_file(message) as path:
+            self.solver = caffe.get_solver(path)
+        self.net = self.solver.net
+        self.losses = {k: w for k, w in self.net.blob_loss_weights.items() if w}
+
+    def weights(self) -> Weights:
+        return {k: [b.read().copy() for b in v] for k, v in self.net.params.items()}
+
+    def feed(self, images: NDArray[Any], labels: NDArray[Any]) -> None:
+        self.net.blobs["data"].data[...] = images
+        self.net.blobs["label"].data[...] = labels
+
+    def step(self) -> float:
+        self.solver.step(1)
+        return sum(w * self.net.blobs[k].read().item() for k, w in self.losses.items())
+
+
+def batch(net: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    shape = tuple(net.layer[0].input_param.shape[0].dim)
+    classes = [layer.inner_product_param.num_output for layer in net.layer]
+    random = np.random.default_rng(0)
+    labels = random.integers(next(filter(None, reversed(classes))), size=shape[0])
+    return random.standard_normal(shape, dtype=np.float32), labels
+
+
+def _status_mb(field: str) -> float:
+    return (
+        int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        / 1024
+    )
+
+
+class Worker:
+    """The state of one contender's process."""
+
+    solver: Any
+    idle_mb: float
+    gpu: bool
+
+    @classmethod
+    def start(cls, name: str, text: bytes, weights: Weights, gpu: bool) -> None:
+        caffe.log_to_file(os.devnull)
+        net = caffe_pb2.NetParameter.FromString(text)
+        cls.gpu = gpu
+        if name in (OURS, STOCK):
+            cls.idle_mb = cls.used_mb("VmRSS")
+            cls.solver = CaffeSolver(net, SOLVER, gpu)
+        else:
+            # The optimizer imports _dynamo, which should not count as the net's memory.
+            import torch._dynamo
+            from training_step_torch import TorchSolver
+
+            torch.backends.cudnn.benchmark = True
+            cls.idle_mb = cls.used_mb("VmRSS")
+            device = "cuda" if gpu else "cpu"
+            cls.solver = TorchSolver(net, SOLVER, weights, device, name != TORCH)
+        cls.solver.feed(*batch(net))
+
+    @classmethod
+    def used_mb(cls, field: str) -> float:
+        """Of this process, or of the whole card: neither side frees any there."""
+        if not cls.gpu:
+            return _status_mb(field)
+        query = "nvidia-smi -i 0 --query-gpu=memory.used --format=csv,noheader,nounits"
+        return float(subprocess.check_output(query.split()))
+
+    @classmethod
+    def warm_up(cls) -> tuple[list[float], float]:
+        """The first losses, and the memory that the net and its steps took."""
+        losses = [cls.solver.step() for _ in range(3)]
+        return losses, cls.used_mb("VmHWM") - cls.idle_mb
+
+    @classmethod
+    def time(cls, seconds: float) -> float:
+        """Milliseconds a step. Reading the loss makes a GPU finish each one."""
+        start, steps = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            cls.solver.step()
+            steps += 1
+        return (time.perf_counter() - start) / steps * 1000
+
+
+def measure(net: Any, names: list[str], rounds: int, gpu: bool) -> dict[str, Any]:
+    # The solver's seed gives each Caffe process these same weights.
+    weights = CaffeSolver(net, SOLVER).weights()
+    results: dict[str, Any] = {}
+    with ExitStack() as stack:
+        pools = {}
+        for name in names:
+            environment = {
+                OURS: {"CAFFE_ENGINE": "DEFAULT"},
+                STOCK: {"CAFFE_ENGINE": "CAFFE"},
+            }
+            pool = pools[name] = stack.enter_context(
+                ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            )
+            given = {} if name in environment else weights
+            with patch.dict(os.environ, environment.get(name, TORCH_ENVIRONMENT)):
+                pool.submit(
+                    Worker.start, name, net.SerializeToString(), given, gpu
+                ).result()
+            losses, memory = pool.submit(Worker.warm_up).result()
+            results[name] = {"losses": losses, "memory_mb": memory, "ms": []}
+            if not np.allclose(losses, results[OURS]["losses"], rtol=1e-2):
+                sys.exit(
+                    f"{name} has the losses {losses}, not {results[OURS]['losses']}"
+                )
+        for _ in range(rounds):
+            for name, pool in pools.items():
+                time.sleep(0.05)  # The last one's threads spin for a while.
+                results[name]["ms"].append(pool.submit(Worker.time, 0.3).result())
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "nets",
+        nargs="*",
+        default=list(nets.NETS),
+        help=f"any of {', '.join(nets.NETS)} (default: all), or a prototxt file",
+    )
+    parser.add_argument(
+        "--shape", type=int, nargs=4, metavar=tuple("NCHW"), help="a file's batch"
+    )
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--stock", action="store_true", help="also without the engines")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="write every timing here")
+    options = parser.parse_args()
+    for name in set(options.nets) - set(nets.NETS):
+        if not (options.shape and Path(name).is_file()):
+            parser.error(f"{name} is neither a known net nor a file with --shape")
+    if options.gpu and not caffe.gpu_count():
+        parser.error("--gpu needs a GPU build of Caffe and a card")
+    caffe.log_to_file(os.devnull)
+    names = [OURS, TORCH, CHANNELS_LAST] + [STOCK] * options.stock
+    print("| Net | Contender | Step, ms | Range | Against ours | Peak memory, MB |")
+    print("|---|---|--:|--:|--:|--:|")
+    report = {}
+    for net in options.nets:
+        proto = (
+            nets.NETS[net]()
+            if net in nets.NETS
+            else nets.read(Path(net), options.shape)
+        )
+        results = report[net] = measure(proto, names, options.rounds, options.gpu)
+        ours = statistics.median(results[OURS]["ms"])
+        for name, result in results.items():
+            times = result["ms"]
+            median = statistics.median(times)
+            print(
+                f"| {Path(net).stem} | {name} | {median:.1f} "
+                f"| {min(times):.1f}-{max(times):.1f} | {median / ours:.2f} "
+                f"| {result['memory_mb']:.0f} |",
+                flush=True,
+            )
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""A Caffe net and its SGD solver, rebuilt from PyTorch's own modules."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+Weights = dict[str, list[NDArray[Any]]]  # Each layer's blobs, by its name.
+
+
+class CenterLoss(nn.Module):
+    """The quickest eager form: gather the centers, and move only those."""
+
+    centers: Tensor
+
+    def __init__(self, centers: Tensor, alpha: float, weight: float) -> None:
+        super().__init__()
+        self.register_buffer("centers", centers)
+        self.alpha, self.weight = alpha, weight
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        residuals = features - self.centers[labels]
+        rates = self.alpha / (1 + (labels[:, None] == labels).sum(1, keepdim=True))
+        self.centers.index_add_(0, labels, residuals.detach() * rates)
+        return self.weight / 2 / len(labels) * residuals.square().sum()
+
+
+def _module(layer: Any, blobs: list[Tensor]) -> Callable[..., Tensor]:
+    in_place = layer.bottom == layer.top
+    match layer.type:
+        case "Convolution":
+            conv = layer.convolution_param
+            outputs, inputs, *kernel = blobs[0].shape
+            return nn.Conv2d(
+                inputs * conv.group,
+                outputs,
+                (kernel[0], kernel[1]),
+                stride=(*conv.stride, 1)[0],
+                padding=(*conv.pad, 0)[0],
+                dilation=(*conv.dilation, 1)[0],
+                groups=conv.group,
+                bias=conv.bias_term,
+            )
+        case "InnerProduct":
+            outputs, inputs = blobs[0].shape
+            return nn.Sequential(
+                nn.Flatten(), nn.Linear(inputs, outputs, bias=len(blobs) > 1)
+            )
+        case "BatchNorm":
+            return nn.BatchNorm2d(len(blobs[0]), eps=layer.batch_norm_param.eps)
+        case "ReLU" if not layer.relu_param.negative_slope:
+            return nn.ReLU(inplace=in_place)
+        case "PReLU":
+            return nn.PReLU(blobs[0].numel())
+        case "Pooling":
+            pool = layer.pooling_param
+            if pool.pool == pool.AVE and pool.global_pooling:
+                return nn.AdaptiveAvgPool2d(1)
+            kind = nn.MaxPool2d if pool.pool == pool.MAX else nn.AvgPool2d
+            ceil = pool.round_mode == pool.CEIL
+            return kind(pool.kernel_size, pool.stride, pool.pad, ceil_mode=ceil)
+        case "Eltwise" if layer.eltwise_param.operation == layer.eltwise_param.SUM:
+            return torch.add
+        case "Flatten":
+            return nn.Flatten()
+        case "SoftmaxWithLoss":
+            return functional.cross_entropy
+        case "CenterLoss":
+            weight = (*layer.loss_weight, 1)[0]
+            return CenterLoss(blobs[0], layer.center_loss_param.alpha, weight)
+    raise ValueError(f"layer {layer.name}: this {layer.type} has no PyTorch twin here")
+
+
+class TorchSolver:
+    """`net` and `solver` are Caffe's messages; `weights` are the starting values."""
+
+    def __init__(
+        self, net: Any, solver: Any, weights: Weights, device: str, channels_last: bool
+    ) -> None:
+        self.device = device
+        self.format = torch.channels_last if channels_last else torch.contiguous_format
+        self.steps: list[tuple[Callable[..., Tensor], list[str], str]] = []
+        self.losses = [layer.top[0] for layer in net.layer if "Loss" in layer.type]
+        self.parameters: dict[str, list[nn.Parameter]] = {}
+        groups = defaultdict(list)
+        for layer in net.layer[1:]:
+            blobs = [torch.tensor(blob) for blob in weights.get(layer.name, [])]
+            if layer.type == "Scale":  # The affine half of the BatchNorm before it.
+                module, bottoms, _ = self.steps.pop()
+            else:
+                module, bottoms = _module(layer, blobs), list(layer.bottom)
+            self.steps.append((module, bottoms, layer.top[0]))
+            if not isinstance(module, nn.Module) or layer.type == "BatchNorm":
+                continue
+            module.to(device, memory_format=self.format)  # type: ignore[call-overload]
+            self.parameters[layer.name] = list(module.parameters())
+            for i, parameter in enumerate(module.parameters()):
+                parameter.data.copy_(blobs[i])
+                spec = layer.param[i] if i < len(layer.param) else None
+                key = (spec.lr_mult, spec.decay_mult) if spec else (1, 1)
+                groups[key].append(parameter)
+        self.optimizer = torch.optim.SGD(
+            [
+                {
+                    "params": parameters,
+                    "lr": solver.base_lr * rate,
+                    "weight_decay": solver.weight_decay * decay,
+                }
+                for (rate, decay), parameters in groups.items()
+            ],
+            momentum=solver.momentum,
+            fused=True,
+        )
+
+    def feed(self, images: NDArray[Any], labels: NDArray[Any]) -> None:
+        self.inputs = {
+            "data": torch.tensor(images).to(self.device, memory_format=self.format),
+            "label": torch.tensor(labels, dtype=torch.long, device=self.device),
+        }
+
+    def _loss(self) -> Tensor:
+        blobs = dict(self.inputs)
+        last_use = {name: step for step in self.steps for name in step[1]}
+        for step in self.steps:
+            module, bottoms, top = step
+            result = module(*(blobs[name] for name in bottoms))
+            for name in bottoms:  # As a forward() written out would let go of them.
+                if last_use[name] is step:
+                    del blobs[name]
+            blobs[top] = result
+        return torch.stack([blobs[name] for name in self.losses]).sum()
+
+    def step(self) -> float:
+        self.optimizer.zero_grad()
+        loss = self._loss()
+        loss.backward()  # type: ignore[no-untyped-call]
+        self.optimizer.step()
+        return loss.item()
