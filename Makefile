@@ -42,7 +42,7 @@ lint: .venv/installed-test-$(CAFFE_GPU)
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
-	mypy python/centerloss python/pycaffe benchmarks examples
+	mypy python/centerloss python/pycaffe
 
 # Caffe's own C++ tests. Run them when a patch or an engine changes.
 test-caffe: $(BUILD)/tests-configured

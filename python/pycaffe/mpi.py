@@ -97,7 +97,7 @@ class World:
             param.ClearField("weights")
         if self.rank:
             for field in _TEST_FIELDS:
-                param.ClearField(field)  # type: ignore[arg-type]
+                param.ClearField(field)
         if self._comm:
             _caffe.set_solver_count(self.size)
             _caffe.set_solver_rank(self.rank)
