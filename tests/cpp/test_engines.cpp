@@ -393,6 +393,22 @@ TYPED_TEST(EngineTest, EltwiseAndSplit) {
   this->Compare(LayerText("Split", ""), {{3, 5}});
 }
 
+TYPED_TEST(EngineTest, WhatIsLeftToCaffe) {
+  const Shape shape{3, 4, 5, 6};
+  this->Compare(LayerText("Scale", "bottom: 'x1' scale_param { axis: 0 }"),
+                {shape}, 2);
+  this->Compare(
+      LayerText("Eltwise", "bottom: 'x1' eltwise_param { operation: PROD }"),
+      {shape}, 2);
+  this->Compare(
+      LayerText("InnerProduct",
+                "inner_product_param { num_output: 7 transpose: true }"),
+      {shape});
+  this->Compare(
+      LayerText("Pooling", "top: 'mask' pooling_param { kernel_size: 2 }"),
+      {shape});
+}
+
 TEST(EngineChoice, AChainRunsAsOneOnlyWhenAllOfItIsAskedFor) {
   string layers;
   for (const char* type : {"BatchNorm", "Scale", "ReLU"}) {

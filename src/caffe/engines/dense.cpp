@@ -33,7 +33,7 @@ void SoftmaxRow(int size, const float* x, float* y) {
 }  // namespace
 
 void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
-  if (bottom[0]->count() == 0)
+  if (transpose_ || bottom[0]->count() == 0)
     return InnerProductLayer::Forward_cpu(bottom, top);
   float* y = top[0]->mutable_cpu_data();
   for (int i = 0; bias_term_ && i < M_; ++i) {
@@ -45,7 +45,7 @@ void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
 
 void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                                 const Blobs& bottom) {
-  if (bottom[0]->count() == 0) {
+  if (transpose_ || bottom[0]->count() == 0) {
     return InnerProductLayer::Backward_cpu(top, propagate_down, bottom);
   }
   const float* dy = top[0]->cpu_diff();

@@ -40,13 +40,8 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   if (type == "Pooling" && !AsksForCaffe(param.pooling_param())) {
     return make_shared<Pooling>(param);
   }
-  if (type == "Eltwise" &&
-      param.eltwise_param().operation() == EltwiseParameter::SUM) {
-    return make_shared<Eltwise>(param);
-  }
-  if (type == "InnerProduct" && !param.inner_product_param().transpose()) {
-    return make_shared<InnerProduct>(param);
-  }
+  if (type == "Eltwise") return make_shared<Eltwise>(param);
+  if (type == "InnerProduct") return make_shared<InnerProduct>(param);
   // On a GPU, Caffe's own choice is cuDNN's softmax.
   if (type == "Softmax" && !AsksForCaffe(param.softmax_param()) &&
       Caffe::mode() == Caffe::CPU) {
@@ -54,8 +49,7 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   }
   if (type == "PReLU") return make_shared<PReLU>(param);
   if (type == "BatchNorm") return make_shared<BatchNorm>(param);
-  if (type == "Scale" && param.bottom_size() == 1)
-    return make_shared<Scale>(param);
+  if (type == "Scale") return make_shared<Scale>(param);
   if (type == "Split") return make_shared<Split>(param);
   return nullptr;
 }

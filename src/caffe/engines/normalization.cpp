@@ -75,6 +75,10 @@ ChannelDiffs Scale::diffs() {
 }
 
 void Scale::Forward_cpu(const Blobs& bottom, const Blobs& top) {
+  if (bottom.size() > 1) {
+    return OnGpu() ? ScaleLayer::Forward_gpu(bottom, top)
+                   : ScaleLayer::Forward_cpu(bottom, top);
+  }
   const bool in_place = bottom[0] == top[0];
   const float* x = Data(*bottom[0]);
   CurrentDevice().Map(layout(), map(), x,
@@ -85,6 +89,10 @@ void Scale::Forward_cpu(const Blobs& bottom, const Blobs& top) {
 
 void Scale::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                          const Blobs& bottom) {
+  if (bottom.size() > 1) {
+    return OnGpu() ? ScaleLayer::Backward_gpu(top, propagate_down, bottom)
+                   : ScaleLayer::Backward_cpu(top, propagate_down, bottom);
+  }
   ChannelDiffs wanted = diffs();
   const float* dy = Diff(*top[0]);
   if (propagate_down[0]) wanted.x = MutableDiff(*bottom[0]);

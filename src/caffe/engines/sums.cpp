@@ -37,6 +37,8 @@ void WeightedSum(int count, const std::vector<float>& weights,
 }  // namespace
 
 void Eltwise::Forward_cpu(const Blobs& bottom, const Blobs& top) {
+  if (op_ != EltwiseParameter::SUM)
+    return EltwiseLayer::Forward_cpu(bottom, top);
   std::vector<const float*> terms;
   for (const Blob<float>* blob : bottom) terms.push_back(blob->cpu_data());
   WeightedSum(top[0]->count(), coeffs_, terms, top[0]->mutable_cpu_data());
@@ -44,6 +46,9 @@ void Eltwise::Forward_cpu(const Blobs& bottom, const Blobs& top) {
 
 void Eltwise::Backward_cpu(const Blobs& top, const Flags& propagate_down,
                            const Blobs& bottom) {
+  if (op_ != EltwiseParameter::SUM) {
+    return EltwiseLayer::Backward_cpu(top, propagate_down, bottom);
+  }
   const float* dy = top[0]->cpu_diff();
   std::vector<float*> dx(bottom.size());
   for (size_t k = 0; k < bottom.size(); ++k) {
