@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 import caffe
 from caffe.proto import caffe_pb2
+from centerloss.errors import Error
 from centerloss.nets.loading import as_file, use_device
 
 Weights = dict[str, list[NDArray[Any]]]
@@ -211,4 +212,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ValueError, Error) as error:
+        sys.exit(f"error: {error}")

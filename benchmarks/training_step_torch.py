@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -87,9 +88,9 @@ class TorchSolver:
         self.losses = [layer.top[0] for layer in net.layer if "Loss" in layer.type]
         self.parameters: dict[str, list[nn.Parameter]] = {}
         groups = defaultdict(list)
-        for layer in net.layer[1:]:
+        for before, layer in pairwise(net.layer):
             blobs = [torch.tensor(blob) for blob in weights.get(layer.name, [])]
-            if layer.type == "Scale":  # The affine half of the BatchNorm before it.
+            if (before.type, layer.type) == ("BatchNorm", "Scale"):  # One module there.
                 module, bottoms, _ = self.steps.pop()
             else:
                 module, bottoms = _module(layer, blobs), list(layer.bottom)
@@ -103,6 +104,7 @@ class TorchSolver:
                 spec = layer.param[i] if i < len(layer.param) else None
                 key = (spec.lr_mult, spec.decay_mult) if spec else (1, 1)
                 groups[key].append(parameter)
+        self.last_use = {name: step for step in self.steps for name in step[1]}
         self.optimizer = torch.optim.SGD(
             [
                 {
@@ -124,12 +126,11 @@ class TorchSolver:
 
     def _loss(self) -> Tensor:
         blobs = dict(self.inputs)
-        last_use = {name: step for step in self.steps for name in step[1]}
         for step in self.steps:
             module, bottoms, top = step
             result = module(*(blobs[name] for name in bottoms))
             for name in bottoms:  # As a forward() written out would let go of them.
-                if last_use[name] is step:
+                if self.last_use[name] is step:
                     del blobs[name]
             blobs[top] = result
         return torch.stack([blobs[name] for name in self.losses]).sum()
