@@ -25,7 +25,6 @@ from numpy.typing import NDArray
 
 import caffe
 from caffe.proto import caffe_pb2
-from centerloss.errors import Error
 from centerloss.nets.loading import as_file, use_device
 
 Weights = dict[str, list[NDArray[Any]]]
@@ -214,5 +213,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (ValueError, Error) as error:
+    except ValueError as error:
         sys.exit(f"error: {error}")

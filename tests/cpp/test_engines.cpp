@@ -126,8 +126,8 @@ class EngineTest : public DeviceTest<Device> {
         shapes);
   }
 
-  // Relative to a blob's largest value. Sums in another order and Winograd's
-  // transforms stay under a third of this.
+  // Relative to a blob's largest value. Winograd's transforms cost about 1e-5,
+  // and Caffe's long float sums more.
   float tolerance_ = 1e-4;
   int forward_stop_ = 0, backward_stop_ = 0;  // Passes pause past this layer.
   float input_mean_ = 0;
