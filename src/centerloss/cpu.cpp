@@ -22,7 +22,9 @@ int PartsFor(size_t values) {
 template <typename Work>
 void ForEachPart(int parts, Work work) {
   if (parts == 1) return work(0);
-#pragma omp parallel for num_threads(parts) schedule(static)
+  // The whole team: for a smaller one, libgomp ends the spare threads, and the
+  // next layer has to start them again.
+#pragma omp parallel for schedule(static)
   for (int part = 0; part < parts; ++part) work(part);
 }
 
