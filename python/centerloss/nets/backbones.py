@@ -1,5 +1,6 @@
 """The nets that turn an image into a feature, from stock Caffe layers."""
 
+from itertools import count
 from typing import Any
 
 from caffe import layers as L
@@ -51,14 +52,26 @@ def _lenet_plus_plus(net: Any, top: Any, width: int) -> Any:
 
 
 def _convnet(net: Any, top: Any, width: int, format: ImageFormat) -> Any:
-    """Three stages of 3x3 convolutions, and one more for each doubling past 48 px."""
-    stages = 3 + ((min(format.height, format.width) - 1) // 48).bit_length()
-    for stage in range(1, stages + 1):
+    """Three stages of 3x3 convolutions, and as many more as leave a small map.
+
+    The more values feed the feature, the smaller the lambda at which SGD overshoots.
+    """
+    rows, columns = format.height, format.width
+    for stage in count(1):
         channels = width << min(stage - 1, 3)
         top = _conv_bn(net, f"conv{stage}", f"bn{stage}", top, channels, 3, 1, XAVIER)
         top = net[f"relu{stage}"] = L.ReLU(top, in_place=True)
-        top = net[f"pool{stage}"] = _halve(top)
-    return top
+        if min(rows, columns) == 1:
+            return top
+        if min(rows, columns) > 2 and (rows % 2 or columns % 2):
+            top = _halve(top, round_mode=P.Pooling.FLOOR)
+            rows, columns = rows // 2, columns // 2
+        else:
+            top = _halve(top)
+            rows, columns = (rows + 1) // 2, (columns + 1) // 2
+        net[f"pool{stage}"] = top
+        if stage >= 3 and channels * rows * columns <= 48 * width:
+            return top
 
 
 def _resnet(
@@ -75,9 +88,9 @@ def _resnet(
         pad=1,
         round_mode=P.Pooling.FLOOR,
     )
-    for stage, count in enumerate(blocks):
+    for stage, depth in enumerate(blocks):
         inner = width << stage
-        for block in range(count):
+        for block in range(depth):
             stride = 2 if stage and not block else 1
             # The stride is on the 3x3 convolution; the first ResNets had it on the 1x1.
             if bottleneck:
@@ -134,5 +147,5 @@ def _conv_bn(
     return top
 
 
-def _halve(top: Any) -> Any:
-    return L.Pooling(top, pool=P.Pooling.MAX, kernel_size=2, stride=2)
+def _halve(top: Any, **more: Any) -> Any:
+    return L.Pooling(top, pool=P.Pooling.MAX, kernel_size=2, stride=2, **more)

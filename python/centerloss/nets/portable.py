@@ -5,13 +5,16 @@ from typing import Any
 from caffe.proto import caffe_pb2
 from centerloss.errors import Error
 
+# For a pooling's (kernel, stride, pad): the kernel with which an unpadded pooling of
+# stride 2 that rounds up gives the size that this one gives when it rounds down.
+_SAME_SIZE = {(3, 2, 1): 2, (2, 2, 0): 3}
+
 
 def portable(deploy: Any) -> Any:
     """`deploy` without `round_mode`, which Caffe 1.0 rejects and OpenCV ignores.
 
     They round a pooling's size up, which can add a row and a column. A Crop takes
-    those off again, to the size of a 2x2 pooling: half the input, rounded up, which
-    is also what ResNet's 3x3 pooling gives when it rounds down.
+    those off again, to the size of a second pooling that is there for its shape alone.
     """
     result = caffe_pb2.NetParameter(name=deploy.name)
     for original in deploy.layer:
@@ -24,7 +27,8 @@ def portable(deploy: Any) -> Any:
         pooling.ClearField("round_mode")
         if not floor:
             continue
-        if (pooling.kernel_size, pooling.stride, pooling.pad) != (3, 2, 1):
+        kernel = _SAME_SIZE.get((pooling.kernel_size, pooling.stride, pooling.pad))
+        if kernel is None:
             raise Error(
                 f"layer {layer.name} rounds down, which other readers of Caffe models "
                 "cannot do; train without its round_mode"
@@ -36,7 +40,7 @@ def portable(deploy: Any) -> Any:
             type="Pooling",
             bottom=original.bottom,
             top=[half],
-            pooling_param={"kernel_size": 2, "stride": 2},
+            pooling_param={"kernel_size": kernel, "stride": 2},
         )
         result.layer.add(
             name=original.name,
