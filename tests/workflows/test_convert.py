@@ -23,7 +23,7 @@ from workflow_samples import (
 import centerloss
 from caffe.proto import caffe_pb2
 from centerloss import Error
-from centerloss.data import writer
+from centerloss.data import batches, writer
 from centerloss.data.images import ImageFormat
 
 
@@ -59,6 +59,7 @@ def test_folders_become_shuffled_datums_in_caffes_layout(tmp_path):
 
 def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_BATCH_BYTES", 3000)
+    monkeypatch.setattr(batches, "_START_SECONDS", 0)
 
     def order(name, **options):
         return contents(
@@ -166,7 +167,7 @@ def test_a_stopped_conversion_leaves_no_data_set_and_no_worker(tmp_path, stop):
     (tmp_path / "in/list.txt").write_text("c0/c0_0000.png 0\n" * 20_000)
     arguments = ["convert", tmp_path / "in/list.txt", tmp_path / "out", "--workers=2"]
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
-        while sum(p.stat().st_size for p in tmp_path.glob(".*/pile-*")) < 500_000:
+        while sum(p.stat().st_size for p in tmp_path.glob(".*/pile-*")) < 6_000_000:
             assert process.poll() is None
             time.sleep(0.005)
         process.send_signal(stop)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,6 +19,7 @@ from centerloss.data.images import AnyImage, ImageFormat, Pixels
 from centerloss.data.source import Sample
 from centerloss.errors import Error
 
+_START_SECONDS = 0.2
 _Decoded = tuple[Pixels, dict[int, str]]  # With a message for each row that failed.
 
 
@@ -54,12 +56,17 @@ def load_batches(
 def _decode_all(
     groups: Iterator[list[Sample]], format: ImageFormat, workers: int
 ) -> Iterator[tuple[list[Sample], _Decoded]]:
-    # Workers are not worth starting for one batch, nor for records of plain pixels,
-    # which cost more to send than to resize.
     alone = workers == 1 or multiprocessing.current_process().daemon
+    began, decoding = time.perf_counter(), 0.0
     for group in groups:
-        yield group, _decode(format, [sample.image for sample in group])
-        if not alone and isinstance(group[-1].image, Path | bytes):
+        before = time.perf_counter()
+        decoded = _decode(format, [sample.image for sample in group])
+        decoding += time.perf_counter() - before
+        yield group, decoded
+        # Workers pay only once decoding is most of a long job: beside a net that keeps
+        # every core busy they slow it. Plain pixels cost more to send than to resize.
+        worth = decoding > max(_START_SECONDS, (time.perf_counter() - began) / 2)
+        if worth and not alone and isinstance(group[-1].image, Path | bytes):
             yield from _decode_in_workers(groups, format, workers)
 
 

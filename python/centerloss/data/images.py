@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from centerloss.data import glyphs
 from centerloss.errors import Error
@@ -25,6 +25,7 @@ SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg"),
     *(".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
+_ORIENTATION = ExifTags.Base.Orientation
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
 
@@ -67,8 +68,10 @@ class ImageFormat:
             # JPEG decodes several times faster at a fraction of its size.
             side = 2 * max(self.height, self.width)
             side = glyphs.WORKING_SIDE if self.fit == "glyph" else side
-            picture.draft(None, (side, side))
-            plain = _flatten(ImageOps.exif_transpose(picture))
+            if picture is not image:  # The caller's own picture must not change.
+                picture.draft(None, (side, side))
+            turned = picture.getexif().get(_ORIENTATION, 1) != 1
+            plain = _flatten(ImageOps.exif_transpose(picture) if turned else picture)
             if self.fit == "glyph":
                 plain = glyphs.isolate(plain, self.ink)
             return self._fit(plain)
@@ -91,7 +94,7 @@ def natural_shape(image: AnyImage) -> tuple[int, int, int]:
         return image.shape[0], image.shape[1], image.shape[2]
     with _opened(image) as picture:
         width, height = picture.size
-        if picture.getexif().get(0x0112) in (5, 6, 7, 8):  # A quarter turn.
+        if picture.getexif().get(_ORIENTATION) in (5, 6, 7, 8):  # A quarter turn.
             width, height = height, width
         return 1 if picture.mode in _GREY_MODES else 3, height, width
 
