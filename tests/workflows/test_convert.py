@@ -3,8 +3,8 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 import time
-import tracemalloc
 from collections import Counter
 
 import lmdb
@@ -69,22 +69,35 @@ def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path, monkey
     assert order("a", workers=1) == order("b", workers=3) != order("c", seed=1)
 
 
-def test_many_piles_shuffle_well_in_flat_memory(tmp_path, monkeypatch):
+def test_many_piles_shuffle_well(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PILE_BYTES", 1 << 19)
     labels = np.repeat(np.arange(10), 1500)
     images = np.broadcast_to(labels[:, None, None], (15_000, 40, 40))
     write_idx(tmp_path / "in", "train", images, labels)
-    tracemalloc.start()
     dataset = centerloss.convert(tmp_path / "in", tmp_path / "out", workers=2)["all"]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < images.size / 3
     records = datums(dataset.path)
     assert all(d.data == bytes([d.label]) * 1600 for d in records)
     order = [d.label for d in records]
     assert Counter(order) == Counter(labels.tolist())
     assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.05
     assert np.mean(np.diff(order) == 0) < 0.12
+
+
+def test_memory_does_not_grow_with_the_data(tmp_path):
+    script = """if True:
+        import sys, centerloss, centerloss.data.writer as writer
+        writer.PILE_BYTES = 1 << 20
+        for name in sys.argv[1:]:
+            centerloss.convert(name, name + "-out", size=120)
+            status = open("/proc/self/status").read().split()
+            print(status[status.index("VmHWM:") + 1])"""
+    for name, count in (("small", 500), ("large", 5000)):
+        write_idx(tmp_path / name, "a", np.zeros((count, 4, 4)), np.zeros(count))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, "small", "large"], cwd=tmp_path
+    )
+    small, large = (int(kilobytes) * 1024 for kilobytes in printed.split())
+    assert large - small < 5000 * 120 * 120 / 4
 
 
 @pytest.mark.parametrize("side", [8, 28, 32, 36, 44, 46, 64, 120])

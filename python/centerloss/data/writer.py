@@ -136,7 +136,6 @@ def _append_piles(
     random: np.random.Generator,
 ) -> None:
     channels, height, width = format.shape
-    datum = caffe_pb2.Datum(channels=channels, height=height, width=width)
     map_size, written = 2 * disk_needed(total, format), 0
     with (
         lmdb.open(str(folder), map_size=map_size, sync=False, mode=0o666) as database,
@@ -148,6 +147,10 @@ def _append_piles(
             labels, pixels = records["label"].tolist(), records["pixels"]
             with database.begin(write=True) as transaction:
                 for row in random.permutation(len(records)).tolist():
+                    # A message that is reused keeps every value it was ever given.
+                    datum = caffe_pb2.Datum(
+                        channels=channels, height=height, width=width
+                    )
                     datum.label, datum.data = labels[row], pixels[row].tobytes()
                     key = b"%010d" % written
                     transaction.put(key, datum.SerializeToString(), append=True)

@@ -30,11 +30,11 @@ class ClassMoments:
         return self._sums / np.maximum(self.counts, 1)[:, None]
 
     def scatter(self) -> float | None:
-        """Within-class over between-class sum of squares; None if nothing differs."""
+        """Within-class over between-class sum of squares; None if either is absent."""
         explained = float((self._sums * self.means()).sum())
         overall = float(np.square(self._sums.sum(axis=0)).sum()) / self.counts.sum()
         between = explained - overall
-        if between <= 1e-12 * self._squares:
+        if between <= 1e-12 * self._squares or self.counts.max() < 2:
             return None
         return float(max(self._squares - explained, 0) / between)
 
