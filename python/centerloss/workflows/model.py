@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from caffe.proto import caffe_pb2
 from centerloss.data.batches import load_batches
@@ -127,7 +128,10 @@ class Model:
         data = net.blobs["data"]
         mean = np.array(run.mean, np.float32)[:, None, None]
         size = min(_BATCH_PIXELS // (run.format.height * run.format.width) + 1, 256)
-        with progress("embedding", source.counts.total(), "image") as bar:
+        with (
+            progress("embedding", source.counts.total(), "image") as bar,
+            _numpy_blas().limit(limits=None if self._gpu else 1),
+        ):
             for batch in load_batches(source.samples(), run.format, size):
                 loading.use_device(self._gpu)
                 rows = len(batch.pixels)
@@ -235,6 +239,12 @@ class Model:
             write_json(stage / _EXPORT_MARKER, description)
 
 
+@cache
+def _numpy_blas() -> ThreadpoolController:
+    """NumPy's own threads, which spin after each product and so halve Caffe's speed."""
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
 def _name_of(sample: Sample) -> str:
     return str(sample.image) if isinstance(sample.image, Path) else sample.label
 
@@ -242,6 +252,8 @@ def _name_of(sample: Sample) -> str:
 def _best(ranking: NDArray[Any], top: int) -> Iterable[list[int]]:
     """The columns of each row's `top` largest values, largest first."""
     top = min(top, ranking.shape[1])
+    if top == 1:
+        return ([int(column)] for column in ranking.argmax(axis=1))
     columns = np.argpartition(-ranking, top - 1, axis=1)[:, :top]
     order = np.argsort(-np.take_along_axis(ranking, columns, 1), axis=1)
     best: list[list[int]] = np.take_along_axis(columns, order, 1).tolist()
