@@ -10,7 +10,7 @@ namespace centerloss {
 namespace {
 
 // With fewer values than this, a thread costs more to start than it saves.
-constexpr size_t kValuesPerThread = 48 << 10;
+constexpr size_t kValuesPerThread = 32 << 10;
 // Positions that are turned from planes to rows at a time.
 constexpr int kTileRows = 256;
 
