@@ -14,6 +14,7 @@ import numpy as np
 import caffe
 import caffe.mpi
 from caffe.proto import caffe_pb2
+from centerloss.data.dataset import MARKER as DATASET_MARKER
 from centerloss.data.dataset import Dataset
 from centerloss.data.discover import find_splits
 from centerloss.errors import Error
@@ -78,7 +79,7 @@ def train(
                 solver_param = caffe_pb2.SolverParameter.FromString(plan[0])
                 solver = _make_solver(world, solver_param, plan[1])
                 if world.rank:
-                    solver.step(solver_param.max_iter - solver.iter)
+                    world.solve(solver)
                 else:
                     _Leader(run, solver, solver_param, snapshot_seconds).train()
         world.broadcast(None)  # The other ranks wait here for the model's file.
@@ -87,7 +88,7 @@ def train(
 
 def _open_data(data: Path, test: PathLike | None) -> tuple[Dataset, Dataset | None]:
     splits = find_splits(data)
-    if splits and not splits["train"].joinpath("dataset.json").is_file():
+    if splits and not splits["train"].joinpath(DATASET_MARKER).is_file():
         splits = {}  # So that the error names the folder to convert.
     training = Dataset.open(splits.get("train", data))
     if test is not None:
