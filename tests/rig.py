@@ -135,3 +135,9 @@ def run(*command, **options):
 
 def run_caffe(*arguments, **options):
     return run(BIN / "caffe", *arguments, **options)
+
+
+def mpirun(ranks, *options):
+    local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks),
+            *(options or local)]  # fmt: skip

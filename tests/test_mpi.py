@@ -19,6 +19,7 @@ from rig import (
     inputs,
     joint_head,
     make_solver,
+    mpirun,
     parameters,
     random_batch,
     run,
@@ -38,12 +39,6 @@ RANK = """if True:
     values = [b.data.ravel() for p in solver.net.params.values() for b in p]
     numpy.save(f"{sys.argv[1]}.{world.rank}", numpy.concatenate(values))"""
 IGNORE = "loss_param { ignore_label: -1 }"
-
-
-def mpirun(ranks, *options):
-    local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
-    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks),
-            *(options or local)]  # fmt: skip
 
 
 def train(ranks, solver, snapshot=""):

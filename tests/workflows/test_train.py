@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import rig
 from workflow_samples import COMMAND, TINY, flags, run_caffe, run_cli, write_folders
 
 import caffe
@@ -227,9 +228,7 @@ def mpirun(*arguments):
     pytest.importorskip("mpi4py")
     if not shutil.which("mpirun"):
         pytest.skip("mpirun is not installed")
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
-    launcher += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
-    command = [*launcher, *COMMAND, *map(str, arguments)]
+    command = [*rig.mpirun(2), *COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
