@@ -19,8 +19,3 @@ if(WITH_GPU)
   file(GLOB gpu CONFIGURE_DEPENDS src/caffe/engines/gpu/*)
   target_sources(caffe PRIVATE ${gpu})
 endif()
-if(CAFFE_TESTS)
-  # Deferred, because Tests.cmake makes that target later.
-  cmake_language(DEFER CALL target_sources emulated_cuda_tests PRIVATE
-    tests/cuda_on_cpu/test_engine_kernels.cpp)
-endif()

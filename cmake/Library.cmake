@@ -18,7 +18,8 @@ foreach(pattern ${patterns})
   list(FILTER found EXCLUDE REGEX "/src/caffe/test/")
   list(APPEND theirs ${found})
   file(GLOB found CONFIGURE_DEPENDS src/caffe/${pattern}
-    src/caffe/layers/${pattern} src/caffe/util/${pattern})
+    src/caffe/forks/${pattern} src/caffe/layers/${pattern}
+    src/caffe/util/${pattern})
   list(APPEND ours ${found})
   file(GLOB found CONFIGURE_DEPENDS src/centerloss/${pattern})
   list(APPEND kernels ${found})

@@ -8,9 +8,8 @@ target_link_libraries(unit_tests PRIVATE caffe GTest::gtest)
 target_compile_options(unit_tests PRIVATE -O0)
 add_test(NAME unit_tests COMMAND unit_tests)
 
-add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL
-  tests/cuda_on_cpu/test_kernels.cpp src/centerloss/cpu.cpp
-  src/centerloss/stage.cpp)
+file(GLOB sources CONFIGURE_DEPENDS tests/cuda_on_cpu/*.cpp src/centerloss/*.cpp)
+add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL ${sources})
 target_include_directories(emulated_cuda_tests PRIVATE include tests/cuda_on_cpu)
 target_link_libraries(emulated_cuda_tests PRIVATE GTest::gtest_main
   OpenMP::OpenMP_CXX)
@@ -34,7 +33,8 @@ target_link_libraries(layer_step PRIVATE caffe)
 
 if(CMAKE_CUDA_COMPILER)
   enable_cuda()
-  add_library(cuda_kernels OBJECT EXCLUDE_FROM_ALL src/centerloss/gpu.cu)
+  file(GLOB sources CONFIGURE_DEPENDS src/centerloss/*.cu)
+  add_library(cuda_kernels OBJECT EXCLUDE_FROM_ALL ${sources})
   target_include_directories(cuda_kernels PRIVATE include)
 else()
   add_custom_target(cuda_kernels COMMAND ${CMAKE_COMMAND} -E echo

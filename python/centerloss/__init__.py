@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from centerloss.nets.builder import build_prototxts as build_prototxts
     from centerloss.nets.head import add_joint_head as add_joint_head
     from centerloss.recipe import Recipe as Recipe
+    from centerloss.runs.model import Model as Model
     from centerloss.workflows.comparison import compare as compare
     from centerloss.workflows.conversion import convert as convert
     from centerloss.workflows.conversion import convert_digits as convert_digits
     from centerloss.workflows.evaluation import evaluate as evaluate
-    from centerloss.workflows.model import Model as Model
     from centerloss.workflows.training import train as train
 
 _HOMES = {
     "Centers": "metrics.centers",
     "Dataset": "data.dataset",
     "Error": "errors",
-    "Model": "workflows.model",
+    "Model": "runs.model",
     "Recipe": "recipe",
     "add_joint_head": "nets.head",
     "build_prototxts": "nets.builder",

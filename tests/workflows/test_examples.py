@@ -13,7 +13,7 @@ from workflow_samples import run_caffe
 
 import caffe
 import centerloss
-from centerloss import plots
+from centerloss.plots.figure import fonts_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -61,7 +61,7 @@ def test_the_handwriting_prototxts_are_the_builders():
 
 
 def test_the_handwriting_recipe_runs_on_3755_synthetic_classes(tmp_path):
-    families = plots.fonts_for(["啊"])
+    families = fonts_for(["啊"])
     if len(families) < 2:
         pytest.skip("no installed font has Chinese characters")
     archive = tmp_path / "glyphs.zip"

@@ -11,8 +11,10 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from workflow_samples import TINY, contents, gnt_record, run_cli
 
 import centerloss
-from centerloss import Error, plots
+from centerloss import Error
 from centerloss.data import gnt
+from centerloss.plots.figure import fonts_for
+from centerloss.plots.scores import draw_confusions
 
 FUZZ = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 PIXELS = np.arange(12).reshape(3, 4)
@@ -140,7 +142,7 @@ def test_fuzzed_zips_give_the_samples_or_an_error(tmp_path_factory, content):
 
 @pytest.fixture(scope="module")
 def font():
-    families = plots.fonts_for(["啊"])
+    families = fonts_for(["啊"])
     if len(families) < 2:
         pytest.skip("no installed font has Chinese characters")
     return ImageFont.truetype(font_manager.findfont(families[1]), 60)
@@ -204,7 +206,7 @@ def test_predict_prints_the_character_in_a_photo(font, tmp_path):
 def test_pictures_draw_each_character_and_not_one_box(font, tmp_path):
     def drawn(name):
         pair = {"true": name, "predicted": "$_$", "count": 1}
-        plots.draw_confusions(tmp_path / "a.png", [pair])
+        draw_confusions(tmp_path / "a.png", [pair])
         with Image.open(tmp_path / "a.png") as picture:
             return picture.tobytes()
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from centerloss import plots
 from centerloss.data import dataset, mnist
 from centerloss.data.dataset import Dataset
 from centerloss.data.discover import (
@@ -26,6 +25,8 @@ from centerloss.files import (
     write_json,
 )
 from centerloss.nets.loading import use_device
+from centerloss.plots.features import draw_features
+from centerloss.plots.scores import draw_roc
 from centerloss.recipe import DIGITS_RECIPE, FARS
 from centerloss.summary import figures, show
 from centerloss.workflows.conversion import write_parts
@@ -101,9 +102,9 @@ def compare(
             summary.append({"lambda": weight, "figures": _spread(group)})
         result = {"summary": summary, "runs": runs}
         write_json(out / "metrics.json", result)
-        plots.draw_features(out / "features.png", clouds)
+        draw_features(out / "features.png", clouds)
         if curves:
-            plots.draw_roc(out / "roc.png", curves)
+            draw_roc(out / "roc.png", curves)
     return result
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from centerloss import plots
 from centerloss.data.discover import pick_split
 from centerloss.data.inputs import open_labelled
 from centerloss.data.pairs import read_pairs
@@ -17,9 +16,11 @@ from centerloss.errors import Error
 from centerloss.files import PathLike, check_output, whole_folder, write_json
 from centerloss.metrics.classification import ClassMoments, Floats, Labels, Ranking
 from centerloss.metrics.verification import Roc, all_pairs, fold_accuracies, unit
+from centerloss.plots.features import MAX_CLASSES, Cloud, draw_features
+from centerloss.plots.scores import draw_confusions, draw_roc
 from centerloss.recipe import FARS
 from centerloss.report import log
-from centerloss.workflows.model import Model
+from centerloss.runs.model import Model
 
 MARKER = "evaluation.json"
 _CONFUSED_PAIRS = 15
@@ -31,7 +32,7 @@ class Scores:
     """Metrics and features to draw, under "trained", "new" or "pairs"."""
 
     metrics: dict[str, dict[str, Any]]
-    clouds: dict[str, plots.Cloud]
+    clouds: dict[str, Cloud]
 
 
 def evaluate(
@@ -100,8 +101,8 @@ class _Survey:
 
     def add(self, features: Floats, names: list[str]) -> Labels:
         labels = np.array([self._labels[name] for name in names])
-        room = _CLOUD_POINTS // min(len(self.classes), plots.MAX_CLASSES) * 1.2
-        keep = (labels < plots.MAX_CLASSES) & (self._moments.counts[labels] < room)
+        room = _CLOUD_POINTS // min(len(self.classes), MAX_CLASSES) * 1.2
+        keep = (labels < MAX_CLASSES) & (self._moments.counts[labels] < room)
         if keep.any():
             self._kept.append((features[keep], labels[keep]))
         self._moments.add(features, labels)
@@ -114,15 +115,15 @@ class _Survey:
             "scatter": self._moments.scatter(),
         }
 
-    def cloud(self) -> plots.Cloud:
+    def cloud(self) -> Cloud:
         """With the classes' means as their centers."""
         features, labels = map(np.concatenate, zip(*self._kept, strict=True))
-        shown = slice(plots.MAX_CLASSES)
+        shown = slice(MAX_CLASSES)
         means = self._moments.means()[shown].astype(np.float32)
-        return plots.Cloud(self.classes[shown], features, labels, means)
+        return Cloud(self.classes[shown], features, labels, means)
 
 
-def _trained(model: Model, source: Source) -> tuple[dict[str, Any], plots.Cloud]:
+def _trained(model: Model, source: Source) -> tuple[dict[str, Any], Cloud]:
     survey, centers = _Survey(source, model.feature_width), model.centers
     rows = {name: row for row, name in enumerate(model.classes)}
     by_softmax, by_center = Ranking(), Ranking()
@@ -143,7 +144,7 @@ def _trained(model: Model, source: Source) -> tuple[dict[str, Any], plots.Cloud]
 
 def _new(
     model: Model, source: Source, fars: Sequence[float]
-) -> tuple[dict[str, Any], plots.Cloud]:
+) -> tuple[dict[str, Any], Cloud]:
     survey, labels = _Survey(source, model.feature_width), []
     with tempfile.TemporaryFile() as file:
         for output in model.outputs(source):
@@ -174,9 +175,9 @@ def _draw(folder: Path, scores: Scores) -> None:
     for kind, metrics in scores.metrics.items():
         if cloud := scores.clouds.get(kind):
             title = f"{len(cloud.classes)} of {metrics['classes']:,} {kind} classes"
-            plots.draw_features(folder / f"features-{kind}.png", {title: cloud})
+            draw_features(folder / f"features-{kind}.png", {title: cloud})
         if metrics.get("most_confused"):
-            plots.draw_confusions(folder / "confused.png", metrics["most_confused"])
+            draw_confusions(folder / "confused.png", metrics["most_confused"])
         if "roc" in metrics:
             label = f"area {metrics['auc']:.4f}"
-            plots.draw_roc(folder / "roc.png", {label: metrics["roc"]})
+            draw_roc(folder / "roc.png", {label: metrics["roc"]})

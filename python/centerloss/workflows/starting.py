@@ -14,8 +14,8 @@ from centerloss.nets.head import CENTER_LOSS, CLASSIFIER
 from centerloss.nets.pretrained import copy_weights, read_weights
 from centerloss.recipe import Recipe
 from centerloss.report import log
-from centerloss.workflows.model import Model
-from centerloss.workflows.run import MARKER, Run
+from centerloss.runs.model import Model
+from centerloss.runs.run import MARKER, Run
 
 _INITIAL = "initial.caffemodel"
 

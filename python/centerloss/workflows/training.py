@@ -30,8 +30,8 @@ from centerloss.nets.builder import SNAPSHOTS, input_scale, point_solver
 from centerloss.nets.head import ACCURACY, CENTER_LOSS, SOFTMAX_LOSS
 from centerloss.recipe import MIN_STEPS, Recipe
 from centerloss.report import log, progress
-from centerloss.workflows.model import Model
-from centerloss.workflows.run import MARKER, Run, weights_of
+from centerloss.runs.model import Model
+from centerloss.runs.run import MARKER, Run, weights_of
 from centerloss.workflows.starting import choose_recipe, start_run
 
 SNAPSHOT_SECONDS = 60.0
@@ -265,7 +265,7 @@ class _Leader:
         self.history[ACCURACY].append([self.solver.iter, float(accuracy)])
 
     def _snapshot(self) -> None:
-        from centerloss.plots import draw_curves
+        from centerloss.plots.curves import draw_curves
 
         write_json(self.run.path / "history.json", self.history)
         self.solver.snapshot()

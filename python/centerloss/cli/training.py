@@ -1,54 +1,16 @@
-"""Option types, and the options that several commands share."""
+"""The commands that train."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+import centerloss
+from centerloss import summary
+from centerloss.cli import options
+from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given, world
 from centerloss.recipe import BACKBONES, INITS, Recipe
-
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-EXISTING = click.Path(exists=True, path_type=Path)
-PATH = click.Path(path_type=Path)
-
-
-class Numbers(click.ParamType):  # type: ignore[type-arg]
-    """Numbers with commas between them."""
-
-    name = "list"
-
-    def __init__(self, kind: Callable[[str], float]) -> None:
-        self.kind = kind
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[float, ...]:
-        cells = re.split(r"[,;\s]+", value.strip(",; "))
-        try:
-            # "0,01" is a decimal comma, which must not pass as 0 and 1.
-            if any(re.fullmatch(r"0\d+", cell) for cell in cells):
-                raise ValueError
-            return tuple(map(self.kind, cells))
-        except ValueError:
-            example = "0,1,2" if self.kind is int else "0.01,0.1"
-            self.fail(
-                f"{value!r} is not a list of numbers such as {example}", param, ctx
-            )
-
-
-def parse_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:\s*[xX]\s*(\d+))?", text.strip())
-    if match is None:
-        raise ValueError(
-            f"{text!r} is neither a side such as 64 nor a size such as 96x112"
-        )
-    return int(match[1]), int(match[2] or match[1])
-
-
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user set, so that the API's defaults apply to the rest."""
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def setting(
@@ -104,12 +66,46 @@ def recipe_options(command: Command) -> Command:
     return command
 
 
-gpu = click.option(
-    "--gpu", is_flag=True, help="Use a GPU; CUDA_VISIBLE_DEVICES chooses which."
+@click.command()
+@click.option("--data", type=EXISTING, help="Anything that convert reads or wrote.")
+@click.option("--test", type=EXISTING, help="Test data, if --data has no test part.")
+@click.option("--out", type=PATH, default="comparison", show_default=True)
+@click.option("--lambdas", type=Numbers(float), help="Such as 0,0.01,0.1.")
+@click.option("--seeds", type=Numbers(int), help="Such as 0,1,2.  [default: 0]")
+@recipe_options
+@options.gpu
+@options.overwrite
+def compare(out: Path, **rest: Any) -> None:
+    """Train with and without center loss, and show both.
+
+    With no options it uses 5,000 built-in MNIST digits. On such digits the default net
+    is a narrow LeNet++ with a 2-D feature. Running it again reuses the finished runs.
+    """
+    result = centerloss.compare(out, **given(rest))
+    click.echo(summary.comparison_text(result["summary"]))
+    click.echo(f"See {out / 'features.png'} and {out / 'metrics.json'}")
+
+
+@click.command()
+@click.argument("data", type=EXISTING)
+@click.argument("run", type=PATH)
+@click.option("--test", type=EXISTING, help="A data set to draw an accuracy curve on.")
+@setting("--lambda", float, "The weight of center loss.", "loss_weight")
+@recipe_options
+@setting("--seed", int, "Of the starting weights.")
+@click.option("--resume", is_flag=True, help="Go on from RUN's last snapshot, if any.")
+@click.option(
+    "--snapshot-seconds",
+    type=click.FloatRange(0),
+    help="Between snapshots.  [default: 60]",
 )
-overwrite = click.option(
-    "--overwrite", is_flag=True, help="Replace what this command wrote there before."
-)
-weights = click.option(
-    "--weights", type=EXISTING, help="A snapshot to use in place of the run's model."
-)
+@options.gpu
+@options.overwrite
+def train(data: Path, run: Path, **rest: Any) -> None:
+    """Train a net on the converted DATA, into the folder RUN."""
+    centerloss.train(data, run, **given(rest))
+    if world().rank == 0:
+        click.echo(f"See {run / 'model.caffemodel'} and {run / 'curves.png'}")
+
+
+COMMANDS = [compare, train]

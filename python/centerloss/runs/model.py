@@ -29,7 +29,7 @@ from centerloss.nets import loading
 from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
 from centerloss.nets.portable import portable
 from centerloss.report import log, progress
-from centerloss.workflows.run import Run, weights_of
+from centerloss.runs.run import Run, weights_of
 
 _BATCH_PIXELS = 200_000
 _EXPORT_MARKER = "model.json"
