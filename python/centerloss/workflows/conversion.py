@@ -19,7 +19,7 @@ from centerloss.data.writer import check_disk, write_dataset
 from centerloss.errors import Error
 from centerloss.files import PathLike, check_output, whole_folder
 from centerloss.report import log
-from centerloss.workflows import run
+from centerloss.runs import run
 
 _MARKERS = (dataset.MARKER, f"train/{dataset.MARKER}")
 
