@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -69,6 +69,17 @@ def make_net(proto: Any, fill: bool = False) -> Any:
                 getattr(layer, name).ClearField("weight_filler")
     with as_file(proto) as path, caffe_log():
         return caffe.Net(str(path), caffe.TEST)
+
+
+def up_to(proto: Any, blobs: Iterable[str]) -> Any:
+    """`proto` with only the layers that it takes to compute `blobs`."""
+    result, needed = deepcopy(proto), set(blobs)
+    for index in reversed(range(len(proto.layer))):
+        if needed.intersection(proto.layer[index].top):
+            needed.update(proto.layer[index].bottom)
+        else:
+            del result.layer[index]
+    return result
 
 
 def with_centers(deploy: Any) -> Any:

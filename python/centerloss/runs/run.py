@@ -1,16 +1,38 @@
-"""A run's folder: what is in it, and its `run.json`."""
+"""A run's folder: a net, its named class tables, and what it was trained on."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe.proto import caffe_pb2
 from centerloss.data.images import ImageFormat
 from centerloss.errors import Error
-from centerloss.files import PathLike, read_json, write_json
-from centerloss.nets.builder import SNAPSHOTS
+from centerloss.files import Kind, PathLike, read_json, write_json
+from centerloss.nets.loading import read_prototxt, up_to
+from centerloss.nets.weights import read_weights
+from centerloss.objectives.base import CENTERS as CENTERS
+from centerloss.objectives.base import CLASSIFIER as CLASSIFIER
+from centerloss.objectives.base import Table as Table
 from centerloss.recipe import Recipe
+from centerloss.report import log
 
 MARKER = "run.json"
+SNAPSHOTS = "snapshots"
+SEEN = "seen.npz"
+KIND = Kind(
+    "run",
+    MARKER,
+    keys=("recipe", "classes", "format"),
+    version1=(
+        *(f"{name}.prototxt" for name in ("train", "test", "deploy", "solver")),
+        *("model.caffemodel", "initial.caffemodel", f"{SNAPSHOTS}/model_iter_*"),
+        *("history.json", "curves.png", "caffe.log"),
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -18,12 +40,19 @@ class Run:
     """The net's input is (pixels in `format` - `mean`) * `scale`."""
 
     path: Path
-    recipe: Recipe
-    classes: list[str]
+    classes: list[str]  # The rows of the tables.
     format: ImageFormat
     mean: list[float]
     scale: float
-    trained_steps: int = 0  # Of `model.caffemodel`.
+    input: str = "data"  # This and `feature` are blobs of the deploy net.
+    feature: str = "feature"
+    tables: dict[str, Table] = field(default_factory=dict)  # CLASSIFIER, CENTERS.
+    recipe: Recipe | None = None  # None if the net was trained elsewhere.
+    trained_steps: int = 0  # Of `model`.
+    best: dict[str, Any] | None = None  # The step, metric and value of `best_model`.
+    data: str | None = None  # The training set's digest, if it is known.
+    # What only the runs that this one was fine-tuned from were trained on.
+    earlier_classes: list[str] = field(default_factory=list)
 
     @classmethod
     def open(cls, path: PathLike) -> "Run":
@@ -34,23 +63,53 @@ class Run:
                 f"; did you mean {Path(path, inner[0].parent.name)}?" if inner else ""
             )
             raise Error(f"{path} is not a run's folder: it has no {MARKER}{hint}")
-        keys = ("recipe", "classes", "format", "mean", "scale", "trained_steps")
-        stored = read_json(folder / MARKER, *keys)
-        stored["recipe"] = Recipe.create(**stored["recipe"])
-        stored["format"] = ImageFormat(**stored["format"])
-        return cls(folder, *(stored[key] for key in keys))
+        stored = read_json(folder / MARKER, *KIND.keys, "mean", "scale")
+        try:
+            if "tables" not in stored:
+                stored |= _what_version1_implies(folder)
+            stored["format"] = ImageFormat(**stored["format"])
+            stored["tables"] = {k: Table(**v) for k, v in stored["tables"].items()}
+            if stored["recipe"] is not None:
+                stored["recipe"] = Recipe.create(**stored["recipe"])
+            return cls(folder, **stored)
+        except (TypeError, AttributeError, KeyError) as error:
+            raise Error(f"{folder / MARKER} is damaged: {error}") from error
 
     def save(self) -> None:
-        content = vars(self) | {
-            "recipe": self.recipe.to_json(),
+        content = {f.name: getattr(self, f.name) for f in fields(self)[1:]} | {
             "format": asdict(self.format),
+            "tables": {name: asdict(table) for name, table in self.tables.items()},
+            "recipe": self.recipe and self.recipe.to_json(),
         }
-        del content["path"]
-        write_json(self.path / MARKER, content)
+        write_json(self.path / MARKER, content, version=2)
 
     @property
     def model(self) -> Path:
         return self.path / "model.caffemodel"
+
+    @property
+    def best_model(self) -> Path:
+        return self.path / "best.caffemodel"
+
+    @property
+    def own_recipe(self) -> Recipe:
+        if self.recipe is None:
+            raise Error(
+                f"{self.path} was imported, so it has no training to go on with; "
+                f"fine-tune into a new folder with `--weights {self.path}`"
+            )
+        return self.recipe
+
+    def weights(self) -> Path:
+        """The final model, or the latest snapshot of an unfinished run."""
+        states = self.solver_states()
+        step = max(states, default=0)
+        if self.model.is_file() and step <= self.trained_steps:
+            return self.model
+        if not states:
+            raise Error(f"{self.path} has no weights yet; train it with --resume")
+        log.warning("%s: using its latest snapshot, of step %d", self.path, step)
+        return weights_of(states[step])
 
     def solver_states(self) -> dict[int, Path]:
         """The whole snapshots by step, oldest first. Caffe writes the state last."""
@@ -62,7 +121,53 @@ class Run:
                 states[int(match[1])] = file
         return dict(sorted(states.items()))
 
+    def deploy(self) -> Any:
+        return _deploy(self.path)
+
+    def backbone(self) -> Any:
+        """The layers of the deploy net that make the feature and the tables' inputs."""
+        inputs = [table.input for table in self.tables.values()]
+        return up_to(self.deploy(), [self.feature, *inputs])
+
+    def rows(
+        self, name: str, weights: Path | None = None
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        """A table's rows and their biases, read-only and mapped from the file."""
+        table, weights = self.tables[name], weights or self.weights()
+        blobs, count = read_weights(weights).get(table.layer, []), len(self.classes)
+        try:
+            rows = np.asarray(blobs[table.blob], np.float32)
+            # Old Caffe models pad every shape to four axes.
+            rows = rows.reshape(count, rows.shape[-1])
+            if table.bias is None:
+                return rows, None
+            return rows, np.asarray(blobs[table.bias], np.float32).reshape(count)
+        except (IndexError, ValueError):
+            raise Error(
+                f"{weights} holds another net's weights: it has no layer "
+                f"{table.layer} with a row for each of {count:,} classes"
+            ) from None
+
+    @property
+    def trained_classes(self) -> set[str]:
+        return {*self.classes, *self.earlier_classes}
+
 
 def weights_of(state: Path) -> Path:
     """The model that was saved with a solver state."""
     return state.with_name(state.name.replace(".solverstate", ".caffemodel"))
+
+
+def _deploy(folder: Path) -> Any:
+    return read_prototxt(folder / "deploy.prototxt", caffe_pb2.NetParameter())
+
+
+def _what_version1_implies(folder: Path) -> dict[str, Any]:
+    """Each such run has one head, on the blob that its classifier reads."""
+    layers = {layer.name: layer for layer in _deploy(folder).layer}
+    feature = layers["classifier"].bottom[0]
+    tables = {
+        CLASSIFIER: asdict(Table("classifier", feature, "dot", bias=1)),
+        CENTERS: asdict(Table("center_loss", feature, "distance")),
+    }
+    return {"feature": feature, "tables": tables}

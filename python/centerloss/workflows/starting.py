@@ -10,12 +10,12 @@ from centerloss.errors import Error
 from centerloss.files import whole_folder
 from centerloss.nets import loading
 from centerloss.nets.builder import build_prototxts, input_scale, point_solver
-from centerloss.nets.head import CENTER_LOSS, CLASSIFIER
+from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
 from centerloss.nets.pretrained import copy_weights, read_weights
 from centerloss.recipe import Recipe
 from centerloss.report import log
 from centerloss.runs.model import Model
-from centerloss.runs.run import MARKER, Run
+from centerloss.runs.run import MARKER, Run, Table
 
 _INITIAL = "initial.caffemodel"
 
@@ -46,7 +46,13 @@ def start_run(
         prototxts.write(stage)
         point_solver(prototxts.solver, out.resolve())
         loading.write_prototxt(stage / "solver.prototxt", prototxts.solver)
-        run = Run(stage, recipe, train.classes, train.format, train.mean, scale)
+        feature = feature_layer(prototxts.deploy)[1]
+        tables = {
+            "classifier": Table(CLASSIFIER, feature, "dot", bias=1),
+            "centers": Table(CENTER_LOSS, feature, "distance"),
+        }
+        about = train.classes, train.format, train.mean, scale
+        run = Run(stage, *about, feature=feature, tables=tables, recipe=recipe)
         run.save()
     return replace(run, path=out.resolve())
 

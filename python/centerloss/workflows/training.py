@@ -101,7 +101,7 @@ def _resumed(run: Run, data: Dataset, settings: dict[str, Any]) -> Run:
     ours = (run.classes, run.format, run.mean, run.scale)
     if ours != (data.classes, data.format, data.mean, input_scale(data.std)):
         raise Error(f"{run.path} was started on other data than {data.path}")
-    stored = run.recipe.to_json()
+    stored = run.own_recipe.to_json()
     wanted = Recipe.create(**(stored | settings))
     for name, value in wanted.to_json().items():
         if name != "steps" and value != stored[name]:
@@ -110,11 +110,14 @@ def _resumed(run: Run, data: Dataset, settings: dict[str, Any]) -> Run:
                 "resume without that setting, or fine-tune into a new folder with "
                 f"`--weights {run.path}`"
             )
-    steps, done = wanted.steps or run.recipe.steps, max(run.solver_states(), default=0)
-    if steps != run.recipe.steps:
+    steps, done = (
+        wanted.steps or run.own_recipe.steps,
+        max(run.solver_states(), default=0),
+    )
+    if steps != run.own_recipe.steps:
         if steps < done:
             raise Error(f"{run.path} is already at step {done}, past {steps}")
-        run = replace(run, recipe=replace(run.recipe, steps=steps))
+        run = replace(run, recipe=replace(run.own_recipe, steps=steps))
         run.save()
     return run
 
@@ -124,14 +127,14 @@ def _prepare_solver(
 ) -> tuple[bytes, Path | None] | None:
     """The solver's settings and the state to start from; None if the run is done."""
     states = run.solver_states()
-    wanted = max(run.recipe.steps, *states, 0)
+    wanted = max(run.own_recipe.steps, *states, 0)
     if run.trained_steps >= wanted and run.model.is_file():
         log.info("%s is already trained", run.path.name)
         return None
     if states:
         log.info("%s: resuming at step %d", run.path.name, max(states))
     else:
-        log.info("%s: %s", run.path.name, run.recipe)
+        log.info("%s: %s", run.path.name, run.own_recipe)
     # Caffe's files name each other by path, and the folders may have been moved.
     _point_data(run, data)
     path = run.path / "solver.prototxt"
@@ -220,7 +223,7 @@ class _Leader:
     def _diverged(self) -> Error:
         return Error(
             f"{self.run.path.name} diverged at step {self.solver.iter}; start again "
-            f"with --overwrite and a --rate below {self.run.recipe.rate:g}, or a "
+            f"with --overwrite and a --rate below {self.run.own_recipe.rate:g}, or a "
             "smaller --lambda"
         )
 

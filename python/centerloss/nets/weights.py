@@ -1,0 +1,113 @@
+"""A caffemodel's blobs as arrays that are mapped from its file.
+
+Class tables reach gigabytes. Mapped, they open at once and need no net to hold them;
+protobuf's own parser would copy the whole file twice and then box each number.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from centerloss.errors import Error
+from centerloss.files import whole_file
+
+Weights = dict[str, list[NDArray[Any]]]  # Each layer's blobs, by its name.
+
+_HDF5 = b"\x89HDF"
+# From caffe.proto. NetParameter's `layer` and older `layers`: their `name` and `blobs`.
+_LAYER_FIELDS = {100: (1, 7), 2: (4, 6)}
+_FLOATS, _SHAPE, _DOUBLES, _OLD_SHAPE = 5, 7, 8, (1, 2, 3, 4)
+
+
+def read_weights(path: Path, mode: Literal["r", "r+"] = "r") -> Weights:
+    """Read a caffemodel in either of Caffe's formats."""
+    try:
+        file = memoryview(np.memmap(path, np.uint8, mode).data)
+        return _from_hdf5(path, file) if file[:4] == _HDF5 else _from_proto(file)
+    except FileNotFoundError:
+        raise Error(f"{path} does not exist") from None
+    except (ValueError, LookupError, TypeError, OSError) as error:
+        raise Error(f"{path} is damaged or is not a caffemodel") from error
+
+
+def copy_with(
+    source: Path, out: Path, changes: Mapping[str, Mapping[int, NDArray[Any]]]
+) -> None:
+    """Copy a caffemodel with some blobs replaced, given by layer and then by index."""
+    with whole_file(out) as stage:
+        shutil.copyfile(source, stage)
+        weights = read_weights(stage, "r+")
+        for layer, blobs in changes.items():
+            for index, values in blobs.items():
+                blob = weights[layer][index]
+                blob[...] = np.reshape(values, blob.shape)
+
+
+def _from_hdf5(path: Path, file: memoryview) -> Weights:
+    import h5py  # type: ignore[import-untyped]
+
+    weights: Weights = {}
+    with h5py.File(path, "r", locking=False) as model:
+        for name, group in model["data"].items():
+            for blob in (group[index] for index in sorted(group, key=int)):
+                values = np.ndarray(blob.shape, blob.dtype, file, blob.id.get_offset())
+                weights.setdefault(name, []).append(values)
+    return weights
+
+
+def _from_proto(file: memoryview) -> Weights:
+    weights: Weights = {}
+    for number, layer in _fields(file):
+        if number in _LAYER_FIELDS:
+            name_field, blob_field = _LAYER_FIELDS[number]
+            fields = list(_fields(layer))
+            if blobs := [_blob(value) for key, value in fields if key == blob_field]:
+                weights[str(dict(fields)[name_field], "utf-8")] = blobs
+    return weights
+
+
+def _blob(message: memoryview) -> NDArray[Any]:
+    fields = dict(_fields(message))
+    if _SHAPE in fields:
+        packed, shape = dict(_fields(fields[_SHAPE])).get(1, b""), []
+        while packed:
+            length, packed = _varint(packed)
+            shape.append(length)
+    else:
+        shape = [fields[key] for key in _OLD_SHAPE if key in fields]
+    if _DOUBLES in fields:
+        return np.frombuffer(fields[_DOUBLES], "<f8").reshape(shape)
+    values = fields[_FLOATS] if math.prod(shape) else b""
+    return np.frombuffer(values, "<f4").reshape(shape)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, Any]]:
+    """Each field's number, and its integer or its bytes."""
+    while message:
+        key, message = _varint(message)
+        if key & 7 == 0:
+            value, message = _varint(message)
+            yield key >> 3, value
+            continue
+        if key & 7 == 2:
+            size, message = _varint(message)
+        else:
+            size = {1: 8, 5: 4}[key & 7]
+        if size > len(message):
+            raise ValueError("the file is cut off")
+        yield key >> 3, message[:size]
+        message = message[size:]
+
+
+def _varint(message: memoryview) -> tuple[int, memoryview]:
+    value = 0
+    for place in range(10):
+        value |= (message[place] & 127) << 7 * place
+        if message[place] < 128:
+            return value, message[place + 1 :]
+    raise ValueError("a number is too long")

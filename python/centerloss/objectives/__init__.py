@@ -1,0 +1,1 @@
+"""The losses that a net can be trained with."""
