@@ -17,16 +17,17 @@ class LayerState {
   virtual ~LayerState() = default;
   /// Empties the stage.
   virtual void Clear() = 0;
-  /// Applies the stage to the blobs, and empties it.
+  /// Throws if the stage must not be committed. The net checks every state
+  /// before it commits any.
+  virtual void Check() {}
+  /// Applies the stage to the blobs, and empties it. It must not refuse.
   virtual void Commit() = 0;
   /// The stage as bytes, for the other replicas.
   virtual std::string Export() = 0;
   /// Replaces the stage with the sum of these, taken in order.
   virtual void Merge(const std::vector<std::string>& stages) = 0;
 
-  /// Set by the net when nothing can add to the stage, or look at the blobs,
-  /// between this Backward and the commit. Backward may then commit by itself,
-  /// while the values are in the cache.
+  /// Never set by the net.
   bool commit_follows = false;
 };
 
