@@ -18,7 +18,10 @@ class FileSink : public google::LogSink {
             int line, const google::LogMessageTime& time, const char* message,
             size_t size) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    file_ << ToString(severity, file, line, time, message, size) << std::endl;
+    std::string text = ToString(severity, file, line, time, message, size);
+    // Iyyyymmdd becomes Immdd: glog 0.6 ignores log_year_in_prefix here.
+    if (!FLAGS_log_year_in_prefix && text.find(' ') == 9) text.erase(1, 4);
+    file_ << text << std::endl;
   }
 
  private:
@@ -46,7 +49,8 @@ void LogToFile(const std::optional<Path>& path) {
 
   StartLogging();
   for (int severity = 0; severity < google::NUM_SEVERITIES; ++severity) {
-    google::SetLogDestination(severity, "");  // No second copy in /tmp.
+    // No second copy in /tmp.
+    google::SetLogDestination(google::LogSeverity(severity), "");
   }
   FLAGS_logtostderr = !sink;
   FLAGS_stderrthreshold = sink ? google::GLOG_FATAL : google::GLOG_ERROR;

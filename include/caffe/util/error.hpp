@@ -7,6 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace caffe {
 
@@ -36,13 +37,26 @@ class Failure {
  public:
   Failure() = default;
   Failure(const char* file, int line);
-  Failure(const char* file, int line, const google::CheckOpString& check);
+  /// `check` is glog's CheckOpString, whose name and form differ by version.
+  template <typename Check>
+  [[gnu::cold, gnu::noinline]] Failure(const char* file, int line,
+                                       const Check& check)
+      : Failure(file, line) {
+    message_ << "Check failed: " << *check.str_ << " ";
+    // glog 0.6 leaves it to the abort.
+    if constexpr (std::is_pointer_v<decltype(check.str_)>) delete check.str_;
+  }
   [[noreturn]] ~Failure() noexcept(false);
   std::ostream& stream() { return message_; }
 
  private:
   std::ostringstream message_;
   std::string place_;
+};
+
+/// Makes a void expression of a stream, with a lower precedence than <<.
+struct Discard {
+  void operator&(std::ostream&) const {}
 };
 
 /// For a thread that has nobody to throw to.
@@ -52,8 +66,7 @@ class Failure {
 
 // For a user's mistake: the message stands alone, without condition or line.
 #define REFUSE_IF(condition) \
-  !(condition) ? (void)0     \
-               : google::LogMessageVoidify() & ::caffe::Failure().stream()
+  !(condition) ? (void)0 : ::caffe::Discard() & ::caffe::Failure().stream()
 
 // LOG(FATAL) and every CHECK go through these two. glog's own hook cannot
 // throw, because it is called from a noexcept destructor.

@@ -26,12 +26,6 @@ Failure::Failure(const char* file, int line)
     : place_(" [" + std::filesystem::path(file).filename().string() + ":" +
              std::to_string(line) + "]") {}
 
-Failure::Failure(const char* file, int line, const google::CheckOpString& check)
-    : Failure(file, line) {
-  message_ << "Check failed: " << *check.str_ << " ";
-  delete check.str_;  // glog leaves it to the abort.
-}
-
 Failure::~Failure() noexcept(false) {
   throw Error::InScope(message_.str() + place_);
 }
