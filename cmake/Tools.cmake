@@ -1,5 +1,6 @@
 # Caffe's command-line tools, in bin/.
-foreach(tool caffe convert_imageset compute_image_mean)
+foreach(tool caffe compute_image_mean convert_imageset extract_features
+    upgrade_net_proto_binary upgrade_net_proto_text upgrade_solver_proto_text)
   add_library(${tool}_objects OBJECT ${CAFFE_ROOT}/tools/${tool}.cpp)
   target_link_libraries(${tool}_objects PUBLIC caffe)
   # Their time goes to libcaffe, so optimizing them only slows the build.
@@ -14,5 +15,8 @@ foreach(tool caffe convert_imageset compute_image_mean)
   set_property(TARGET ${tool}_tool APPEND PROPERTY INSTALL_RPATH $ORIGIN/..)
   install(TARGETS ${tool}_tool DESTINATION caffe/bin)
 endforeach()
+install(FILES ${CAFFE_ROOT}/python/draw_net.py
+  ${CAFFE_ROOT}/tools/extra/extract_seconds.py
+  ${CAFFE_ROOT}/tools/extra/parse_log.py DESTINATION caffe/bin)
 install(TARGETS caffe DESTINATION caffe)
 install(FILES ${CAFFE_ROOT}/LICENSE DESTINATION caffe)
