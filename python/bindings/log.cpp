@@ -1,6 +1,8 @@
 #include <fstream>
 #include <mutex>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "bindings.hpp"
 
@@ -39,21 +41,62 @@ void InitLog(std::optional<int> level, std::optional<bool> to_stderr) {
   StartLogging();
 }
 
-void LogToFile(const std::optional<Path>& path) {
-  // Never destroyed at exit, when a prefetch thread may still be logging.
-  static FileSink* sink = nullptr;
-  FileSink* const next = path ? new FileSink(*path) : nullptr;
-  if (sink) google::RemoveLogSink(sink);
-  delete std::exchange(sink, next);
-  if (sink) google::AddLogSink(sink);
+/// Where the log goes. Sinks are never destroyed at exit, when a prefetch
+/// thread may still be logging.
+struct Route {
+  FileSink* sink = nullptr;
+  bool glogs_files = true;  // Those in /tmp.
+  bool to_stderr = false;
+  int stderr_threshold = 0, level = 0;
+};
+Route route;
+std::vector<Route> outer_routes;
 
+void UseSink(FileSink* sink) {
+  if (route.sink) google::RemoveLogSink(route.sink);
+  delete std::exchange(route.sink, sink);
+  if (sink) google::AddLogSink(sink);
+}
+
+void LogOnlyTo(FileSink* sink) {
+  UseSink(sink);
   StartLogging();
   for (int severity = 0; severity < google::NUM_SEVERITIES; ++severity) {
-    // No second copy in /tmp.
     google::SetLogDestination(google::LogSeverity(severity), "");
   }
+  route.glogs_files = false;
   FLAGS_logtostderr = !sink;
   FLAGS_stderrthreshold = sink ? google::GLOG_FATAL : google::GLOG_ERROR;
+}
+
+void LogToFile(const std::optional<Path>& path) {
+  LogOnlyTo(path ? new FileSink(*path) : nullptr);
+}
+
+void PushLog(const Path& path) {
+  FileSink* const sink = new FileSink(path);
+  if (route.sink) google::RemoveLogSink(route.sink);
+  const bool started = google::IsGoogleLoggingInitialized();
+  outer_routes.push_back({std::exchange(route.sink, nullptr),
+                          started && route.glogs_files,
+                          FLAGS_logtostderr || !started, FLAGS_stderrthreshold,
+                          FLAGS_minloglevel});
+  LogOnlyTo(sink);
+}
+
+void PopLog() {
+  CHECK(!outer_routes.empty());
+  const Route outer = outer_routes.back();
+  outer_routes.pop_back();
+  if (outer.glogs_files) {  // Only a new start brings them back.
+    google::ShutdownGoogleLogging();
+    StartLogging();
+  }
+  UseSink(outer.sink);
+  route = outer;
+  FLAGS_logtostderr = outer.to_stderr;
+  FLAGS_stderrthreshold = outer.stderr_threshold;
+  FLAGS_minloglevel = outer.level;
 }
 
 }  // namespace
@@ -64,6 +107,8 @@ void BindLog(py::module_& module) {
   module.def("log", [](const string& message) { LOG(INFO) << message; });
   module.def("log_to_file", &LogToFile, py::arg("path"),
              "Appends Caffe's log to a file. None sends it to stderr again.");
+  module.def("_push_log", &PushLog);
+  module.def("_pop_log", &PopLog);
 }
 
 }  // namespace pycaffe

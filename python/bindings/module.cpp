@@ -6,8 +6,19 @@ PYBIND11_MODULE(_caffe, module) {
   using caffe::Caffe;
 
   module.attr("__version__") = AS_STRING(CAFFE_VERSION);
-  py::register_exception<caffe::Error>(module, "Error", PyExc_ValueError)
-      .attr("__module__") = "caffe";
+  static py::handle error_type =
+      py::exception<caffe::Error>(module, "Error", PyExc_ValueError).release();
+  error_type.attr("__module__") = "caffe";
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const caffe::Error& error) {
+      // It may quote a file's name or content, which need not be UTF-8.
+      py::set_error(
+          error_type,
+          py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace"));
+    }
+  });
 
   module.def("set_mode_cpu", [] { Caffe::set_mode(Caffe::CPU); });
   module.def("set_mode_gpu", [] {
@@ -15,6 +26,14 @@ PYBIND11_MODULE(_caffe, module) {
     Caffe::set_mode(Caffe::GPU);
   });
   module.def("set_device", &Caffe::SetDevice);
+  module.def("_device", []() -> std::optional<int> {
+    if (Caffe::mode() == Caffe::CPU) return std::nullopt;
+    int device = 0;
+#ifndef CPU_ONLY
+    CUDA_CHECK(cudaGetDevice(&device));
+#endif
+    return device;
+  });
   module.def("gpu_count", &caffe::GpuCount);
   module.def("set_random_seed", &Caffe::set_random_seed);
 
