@@ -148,11 +148,12 @@ class TorchGraph(Torch):
         super().__init__(case, "cuda", torch.compile(gather_step, dynamic=False))
         self._labels = torch.zeros(case.rows, dtype=torch.int64, device="cuda")
         state = (self._labels, self._centers, self._counts)
-        self._step(features[0], *state)
+        for x in features:  # Whatever is compiled or tuned must precede a capture.
+            self._step(x, *state)
         self._graphs = {}
         for x in features:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 self._graphs[x.data_ptr()] = graph, self._step(x, *state)
         self._centers.zero_()
 

@@ -4,12 +4,14 @@ import argparse
 import ctypes
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -115,6 +117,8 @@ def check_agreement(methods: dict[str, Method]) -> None:
 
 
 def measure(case: Case, device: str, library: Path) -> Figures:
+    torch.manual_seed(0)
+    Caffe(SHAPES[0], device, library)  # Loading is not measured.
     batches = make_batches(case, device)
     methods, figures = {}, {}
     for name, make in makers(case, device, batches, library).items():
@@ -180,19 +184,21 @@ def main() -> None:
     if not MEMORY_SETTINGS.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | MEMORY_SETTINGS)
 
-    torch.manual_seed(0)
     device = "cuda" if args.gpu else "cpu"
     columns = ["ours", "eager", "compiled", *["graph"] * args.gpu, "dense", "copy"]
     where = torch.cuda.get_device_name() if args.gpu else "CPU"
     print(f"{where}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}\n")
     print(f"| N, D, C | {' | '.join(columns)} | speed-up | ours, MB | eager, MB |")
     print("|---" * (len(columns) + 4) + "|")
-    Caffe(SHAPES[0], device, args.library.resolve())  # Loading is not measured.
     results = {}
-    for case in SHAPES + SWEEP:
-        if re.search(args.only, str(case)):
-            results[str(case)] = measure(case, device, args.library.resolve())
-            print(table_row(case, results[str(case)], columns), flush=True)
+    # A process for each shape: what an earlier one frees can break a graph's capture.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        for case in SHAPES + SWEEP:
+            if re.search(args.only, str(case)):
+                job = pool.submit(measure, case, device, args.library.resolve())
+                results[str(case)] = job.result()
+                print(table_row(case, results[str(case)], columns), flush=True)
 
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / f"{device}.json").write_text(json.dumps(results, indent=1))

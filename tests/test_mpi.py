@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -140,6 +141,49 @@ def test_killed_rank_ends_the_job_and_it_resumes(tmp_path):
     close(
         saved(tmp_path, 55), one_process(tmp_path, data_layer(db, 8) + joint_head(), 55)
     )
+
+
+SLOW = """
+import pathlib, time, caffe
+class Slow(caffe.Layer):
+    passes = 0
+    def setup(self, bottom, top): pass
+    def reshape(self, bottom, top): pass
+    def forward(self, bottom, top):
+        self.passes += 1
+        if self.passes == 4:
+            pathlib.Path(__file__).with_name("in-step").touch()
+            time.sleep(float(self.param_str))
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "pause", "iteration"),
+    [
+        ("mpirun", signal.SIGINT, 60, 3),  # The step outlasts mpirun's patience.
+        ("mpirun", signal.SIGTERM, 60, 3),
+        ("rank", signal.SIGTERM, 1.5, 4),
+    ],
+)
+def test_a_signal_leaves_a_whole_snapshot(tmp_path, target, number, pause, iteration):
+    (tmp_path / "slow.py").write_text(SLOW)
+    db = write_lmdb(tmp_path / "db", *random_batch(0, 50))
+    slow = f"""layer {{ name: "slow" type: "Python" bottom: "center" python_param {{
+      module: "slow" layer: "Slow" param_str: "{pause}" }} }}"""
+    layers = data_layer(db, 4) + joint_head()
+    solver = write_solver(tmp_path, layers + slow, "max_iter: 99999999")
+    command = [*mpirun(2), BIN / "caffe", "train", "-solver", solver]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=env) as job:
+        while not (tmp_path / "in-step").exists() and job.poll() is None:
+            time.sleep(0.01)
+        ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        os.kill(job.pid if target == "mpirun" else int(ranks[-1]), number)
+        assert job.wait(50) != 0
+    assert (tmp_path / f"run_iter_{iteration}.solverstate").exists()
+    (tmp_path / "net.prototxt").write_text(layers)
+    expected = one_process(tmp_path, data_layer(db, 8) + joint_head(), iteration)
+    close(saved(tmp_path, iteration), expected)
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["no mpi4py", "binary"])

@@ -22,6 +22,10 @@ class Replicas {
   /// Merges the stages of all ranks. Call it before the solver's update.
   void EndStep(const std::vector<LayerState*>& states);
 
+  /// Every rank's bytes, in rank order; outside a step, only this rank's.
+  /// All ranks must call it at the same places.
+  static std::vector<std::string> Gather(const std::string& mine);
+
   /// The divisor of a loss over valid labels: their count, and at least 1.
   /// Within a step it is the mean over the ranks, so that the mean of their
   /// gradients is that of one large batch, wherever the ignored labels fall.

@@ -1,8 +1,11 @@
 """The installed commands: `caffe` and Caffe's other tools."""
 
+import atexit
+import multiprocessing
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 from caffe import _caffe, mpi
@@ -10,6 +13,24 @@ from caffe import _caffe, mpi
 
 def main() -> int:
     """Run the caffe tool inside Python, for the sake of Python layers and MPI."""
+    try:
+        status = _run_caffe()
+    except Exception as error:  # From a user's Python layer, so its place matters.
+        sys.excepthook(type(error), error, error.__traceback__)
+        status = 1
+    # A Python layer's loader may run on, and the interpreter would wait for it.
+    for child in multiprocessing.active_children():
+        child.terminate()
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        mpi.world()._leave(status)
+        os._exit(status)
+    return status
+
+
+def _run_caffe() -> int:
     # Python would only note a Ctrl-C, which `caffe test` never looks at.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
@@ -23,6 +44,8 @@ def main() -> int:
     except (_caffe.Error, MemoryError) as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 def tool() -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from caffe import _caffe
+from caffe import _caffe, _signals
 from caffe.proto import caffe_pb2
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class World:
         self.size = comm.size if comm else 1
         self.local_rank = 0
         """This rank's place among those on its machine, to choose a GPU by."""
+        self._asked_to_stop = self._stopped = self._snapshots = False
         if comm:
             self._share_machine(comm)
 
@@ -44,7 +46,7 @@ class World:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        if error is not None and self._comm:
+        if error is not None and self._comm and not self._stopped:
             from mpi4py.run import set_abort_status
 
             # At exit, so that the cause is printed first.
@@ -68,12 +70,56 @@ class World:
 
     def solve(self, solver: _caffe.Solver) -> None:
         """Train to max_iter. Rank 0 alone tests and snapshots."""
-        if self.rank:
-            solver.step(solver.param.max_iter - solver.iter)
-            return
-        solver.solve()
+        with self.interruptible(solver):
+            if self.rank:
+                solver.step(solver.param.max_iter - solver.iter)
+                return
+            try:
+                solver.solve()
+            except KeyboardInterrupt:
+                if self._stopped and self._snapshots:
+                    solver.snapshot()
+                raise
         if self._comm and solver.iter < solver.param.max_iter:
             raise _caffe.Error(f"Stopped on request at iteration {solver.iter}.")
+
+    @contextmanager
+    def interruptible(self, solver: _caffe.Solver) -> Iterator[None]:
+        """Within this block, SIGINT or SIGTERM to any rank stops them all together.
+
+        `solver.step` then raises KeyboardInterrupt at one iteration on every rank,
+        and none leaves the block before rank 0 does, so it has time to snapshot.
+        """
+        if not self._comm:
+            yield
+            return
+
+        def ask_to_stop() -> None:
+            self._asked_to_stop = True
+
+        def rescue() -> None:
+            if self.rank == 0 and self._snapshots:
+                solver.snapshot()
+
+        self._asked_to_stop = self._stopped = False
+        with _signals.deferred(ask_to_stop, rescue):
+            try:
+                yield
+            finally:
+                if self._stopped:
+                    self._comm.Barrier()
+
+    def _stop_if_asked(self) -> None:
+        if self._comm and self._comm.allreduce(self._asked_to_stop):
+            self._asked_to_stop, self._stopped = False, True
+            raise KeyboardInterrupt
+
+    def _leave(self, status: int) -> None:
+        """What the interpreter's exit would do for MPI."""
+        if self._comm:
+            from mpi4py import MPI
+
+            self._comm.Abort(status) if status else MPI.Finalize()
 
     def _share_machine(self, comm: MPI.Intracomm) -> None:
         from mpi4py import MPI
@@ -108,11 +154,14 @@ class World:
         if snapshot and not self.rank:
             solver.restore(snapshot)
         if self._comm:
-            _join(self._comm, solver)
+            self._snapshots = param.snapshot_after_train
+            _join(self._comm, solver, self._stop_if_asked)
         return solver
 
 
-def _join(comm: MPI.Intracomm, solver: _caffe.SGDSolver) -> None:
+def _join(
+    comm: MPI.Intracomm, solver: _caffe.SGDSolver, on_start: Callable[[], None]
+) -> None:
     """Start every rank from rank 0's state, and keep them together."""
     from mpi4py import MPI
 
@@ -134,7 +183,7 @@ def _join(comm: MPI.Intracomm, solver: _caffe.SGDSolver) -> None:
             comm.Allreduce(MPI.IN_PLACE, gradient)
             gradient *= 1 / comm.size
 
-    solver.add_callback(lambda: None, average_gradients)
+    solver.add_callback(on_start, average_gradients)
     _caffe._join(solver, comm.allgather)
 
 
@@ -153,14 +202,15 @@ def world() -> World:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _caffe.Error(
-            f"This is one of {ranks} MPI ranks, but mpi4py does not load ({error}), "
+            f"This is one of {ranks} ranks, but mpi4py does not load ({error}), "
             "so each would train a separate copy onto one snapshot. In the "
-            'checkout, run: pip install ".[mpi]"'
+            'checkout, run: pip install ".[mpi]"; then start the job with mpirun'
         ) from error
     if MPI.COMM_WORLD.size != ranks:
         raise _caffe.Error(
-            f"{ranks} ranks were started, but mpi4py sees {MPI.COMM_WORLD.size}. "
-            "Start them with the mpirun of the MPI library that mpi4py uses."
+            f"{ranks} ranks were started, but mpi4py sees {MPI.COMM_WORLD.size}, so "
+            "each would train a separate copy onto one snapshot. Start them with the "
+            "mpirun of the MPI library that mpi4py uses."
         )
     job = World(MPI.COMM_WORLD)
     print_error = sys.excepthook

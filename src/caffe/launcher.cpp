@@ -22,7 +22,10 @@ int LaunchedRanks() {
        {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const char* size = std::getenv(name)) return std::atoi(size);
   }
-  return 1;
+  // torchrun's copies are no MPI job, so they will be refused. WORLD_SIZE alone
+  // says nothing: some clusters set it for all that runs in a container.
+  const char* size = std::getenv("WORLD_SIZE");
+  return size && std::getenv("TORCHELASTIC_RUN_ID") ? std::atoi(size) : 1;
 }
 
 }  // namespace caffe

@@ -18,9 +18,13 @@ void Replicas::EndStep(const std::vector<LayerState*>& states) {
   for (LayerState* state : states) state->Merge(AllGather(state->Export()));
 }
 
+std::vector<std::string> Replicas::Gather(const std::string& mine) {
+  if (!stepping_replicas) return {mine};
+  return stepping_replicas->AllGather(mine);
+}
+
 double Replicas::Normalizer(int valid_count) {
-  if (!stepping_replicas) return std::max(1, valid_count);
-  const auto counts = stepping_replicas->AllGather(std::to_string(valid_count));
+  const auto counts = Gather(std::to_string(valid_count));
   double total = 0;
   for (const std::string& count : counts) total += std::stoi(count);
   return std::max(1.0, total) / counts.size();

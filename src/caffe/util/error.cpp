@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "caffe/common.hpp"
 #include "caffe/proto/caffe.pb.h"
 
 namespace caffe {
@@ -27,6 +28,7 @@ Failure::Failure(const char* file, int line)
              std::to_string(line) + "]") {}
 
 Failure::~Failure() noexcept(false) {
+  if (Caffe::mode() == Caffe::GPU) ClearGpuError();
   throw Error::InScope(message_.str() + place_);
 }
 

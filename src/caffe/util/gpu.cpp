@@ -7,7 +7,10 @@ namespace caffe {
 int GpuCount() {
   int count = 0;
 #ifndef CPU_ONLY
-  if (cudaGetDeviceCount(&count) != cudaSuccess) return 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+    ClearGpuError();
+    return 0;
+  }
 #endif
   return count;
 }
@@ -32,5 +35,50 @@ void RequireGpu(int device_id) {
       << count - 1 << ".";
 #endif
 }
+
+#ifdef CPU_ONLY
+
+void ClearGpuError() {}
+void GpuMark::Set() {}
+void GpuMark::Wait() const {}
+float GpuMark::MillisecondsSince(const GpuMark&) const { return 0; }
+void GpuMark::Reset() {}
+
+#else
+
+void ClearGpuError() { cudaGetLastError(); }
+
+void GpuMark::Set() {
+  if (Caffe::mode() != Caffe::GPU) return Reset();
+  int device;
+  CUDA_CHECK(cudaGetDevice(&device));
+  if (device != device_) {
+    Reset();
+    CUDA_CHECK(cudaEventCreate(&event_));
+    device_ = device;
+  }
+  CUDA_CHECK(cudaEventRecord(event_, nullptr));
+}
+
+void GpuMark::Wait() const {
+  if (event_) CUDA_CHECK(cudaEventSynchronize(event_));
+}
+
+float GpuMark::MillisecondsSince(const GpuMark& start) const {
+  float milliseconds = 0;
+  Wait();
+  if (device_ == start.device_) {
+    CUDA_CHECK(cudaEventElapsedTime(&milliseconds, start.event_, event_));
+  }
+  return milliseconds;
+}
+
+void GpuMark::Reset() {
+  if (event_) cudaEventDestroy(event_);
+  event_ = nullptr;
+  device_ = -1;
+}
+
+#endif
 
 }  // namespace caffe

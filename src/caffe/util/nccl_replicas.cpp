@@ -6,6 +6,12 @@
 
 namespace caffe {
 
+void NcclReplicas::Fenced(const std::function<ncclResult_t()>& launch) {
+  if (*barrier_) (*barrier_)->wait();
+  NCCL_CHECK(launch());
+  if (*barrier_) (*barrier_)->wait();
+}
+
 vector<string> NcclReplicas::AllGather(const string& mine) {
   // NCCL gathers equal sizes only, so the sizes go first.
   const size_t size = mine.size();
@@ -34,8 +40,10 @@ string NcclReplicas::GatherPadded(const string& mine, size_t size) {
   char* device = static_cast<char*>(buffer_->mutable_gpu_data());
   CUDA_CHECK(cudaMemcpy(device + rank * size, mine.data(), mine.size(),
                         cudaMemcpyHostToDevice));
-  NCCL_CHECK(ncclAllGather(device + rank * size, device, size, ncclChar, *comm_,
-                           cudaStreamDefault));
+  Fenced([&] {
+    return ncclAllGather(device + rank * size, device, size, ncclChar, *comm_,
+                         nullptr);
+  });
   CUDA_CHECK(
       cudaMemcpy(all.data(), device, all.size(), cudaMemcpyDeviceToHost));
   return all;
