@@ -23,6 +23,7 @@ class Reference:
         ignore_label=None,
         normalization="VALID",
         init="FILLER",
+        distance="L2",
     ):
         self.centers = np.array(centers, dtype=np.float64)
         self.alpha = alpha
@@ -32,10 +33,26 @@ class Reference:
         self.ignore_label = ignore_label
         self.normalization = normalization
         self.first_batch = init == "FIRST_BATCH"
+        self.distance = distance
         self.seen = {}
 
     def waiting(self, label):
         return self.first_batch and not self.centers[label].any()
+
+    def pull(self, x, center):
+        if self.distance != "COSINE":
+            distance = np.linalg.norm(x - center)
+            return 1 - self.margin / max(distance, self.margin) if self.margin else 1
+        if not center.any():
+            return 1
+        low, high = 0.0, 1.0  # Bisect for where the way to the center has the cosine.
+        for _ in range(50):
+            middle = (low + high) / 2
+            point = x + middle * (center - x)
+            lengths = np.linalg.norm(point) * np.linalg.norm(center)
+            reached = point @ center >= self.margin * lengths
+            low, high = (low, middle) if reached else (middle, high)
+        return low
 
     def batch(self, features, labels):
         """Loss and gradient of one batch, whose rows join the coming step."""
@@ -44,7 +61,7 @@ class Reference:
         outer = int(np.prod(features.shape[: self.axis]))
         cube = features.reshape(outer, self.centers.shape[1], -1)
         residuals = np.zeros_like(cube)
-        pull = valid = 0
+        loss = pull = valid = 0
         for label, (n, place) in zip(
             labels, np.ndindex(outer, cube.shape[2]), strict=True
         ):
@@ -55,17 +72,20 @@ class Reference:
             if self.waiting(label):
                 self.seen.setdefault(label, []).append(x)
                 continue
-            distance = np.linalg.norm(x - self.centers[label])
-            p = 1.0
-            if self.margin:
-                p = 1 - self.margin / max(distance, self.margin)
+            difference = x - self.centers[label]
+            p = self.pull(x, self.centers[label])
             pull += p
-            residuals[n, :, place] = p * (x - self.centers[label])
+            if self.distance == "L1":
+                residuals[n, :, place] = np.sign(difference)
+                loss += abs(difference).sum()
+            else:
+                residuals[n, :, place] = p * difference
+                loss += np.square(p * difference).sum() / 2
             self.seen.setdefault(label, []).append(residuals[n, :, place])
         z = {"VALID": valid, "FULL": len(labels), "BATCH_SIZE": outer, "NONE": 1}
         z = max(1, z[self.normalization])
         gradient = self.loss_weight * residuals.reshape(features.shape) / z
-        return Result(np.square(residuals).sum() / (2 * z), pull, gradient)
+        return Result(loss / z, pull, gradient)
 
     def commit(self):
         for label, rows in self.seen.items():

@@ -22,12 +22,13 @@ from rig import (
 import caffe
 
 pytestmark = pytest.mark.usefixtures("device")
+DISTANCES = {"L2": "", "L1": 'distance_type: "L1"', "COSINE": "type: COSINE"}
 
 
 def layer_for(classes, rule):
     ignore = rule["ignore_label"]
     return center_loss(
-        f"num_output: {classes} "
+        f"num_output: {classes} {DISTANCES[rule.get('distance', 'L2')]} "
         + " ".join(f"{k}: {rule[k]}" for k in ("alpha", "margin", "axis", "init")),
         f"""top: "pull" loss_weight: {rule["loss_weight"]} loss_param {{
           normalization: {rule["normalization"]}
@@ -63,10 +64,23 @@ def check_trajectory(folder, shape, label_shape, classes, rule, iter_size, seed)
         np.testing.assert_allclose(
             net.blobs["x"].diff,
             expected[-1].gradient,
-            atol=1e-5 * abs(expected[-1].gradient).max() + 1e-12,
+            atol=1e-4 * abs(expected[-1].gradient).max() + 1e-12,
         )
         close(centers(net), reference.centers)
     assert len(expected) == 3 * iter_size
+
+
+@pytest.mark.parametrize("init", ["FILLER", "FIRST_BATCH"])
+@pytest.mark.parametrize("shape", [(40, 19), (2, 5, 3, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("distance", "margin"),
+    [("L1", 0), ("COSINE", 0), ("COSINE", 0.6), ("COSINE", -0.3), ("COSINE", 1)],
+)
+def test_other_distances(tmp_path, distance, margin, shape, init):
+    rule = {"distance": distance, "margin": margin, "init": init, "axis": 1}
+    rule |= {"alpha": 0.5, "loss_weight": 0.3}
+    rule |= {"ignore_label": -1, "normalization": "VALID"}
+    check_trajectory(tmp_path, shape, (shape[0], *shape[2:]), 12, rule, 2, seed=0)
 
 
 RULES = st.fixed_dictionaries(

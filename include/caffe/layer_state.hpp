@@ -26,9 +26,6 @@ class LayerState {
   virtual std::string Export() = 0;
   /// Replaces the stage with the sum of these, taken in order.
   virtual void Merge(const std::vector<std::string>& stages) = 0;
-
-  /// Never set by the net.
-  bool commit_follows = false;
 };
 
 }  // namespace caffe

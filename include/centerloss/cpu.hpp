@@ -16,7 +16,7 @@ namespace centerloss {
  * - Few classes with many rows: the parts are stretches of the batch, which
  *   stream from memory, and each part has its own sum for each class.
  * - Otherwise rows are visited class by class and the parts are whole classes,
- *   so a center is fetched once a pass and can move while it is in the cache.
+ *   so a center is fetched once a pass, and its sum goes straight to the stage.
  *
  * Sums have a fixed order, so results repeat for a given number of threads.
  */
@@ -31,10 +31,6 @@ class Cpu {
   /// stage. Either may be null.
   void Backward(const Batch<T>& batch, const T* centers, T scale, T* gradient,
                 Stage<T>* stage);
-  /// Backward and Commit, for a batch that is the whole step. `empty` is
-  /// scratch.
-  void BackwardAndCommit(const Batch<T>& batch, T* centers, T scale,
-                         T* gradient, Stage<T>* empty);
   /// Applies the stage, and empties it.
   void Commit(Stage<T>* stage, T* centers) const;
 
@@ -47,13 +43,6 @@ class Cpu {
   /// Fills the members below, and returns the number of bad labels.
   int Plan(const Batch<T>& batch);
   void SortByClass();
-  template <typename Open, typename Close>
-  void SumPart(int part, const Batch<T>& batch, const T* centers, T scale,
-               T* gradient, Open open, Close close);
-  /// Calls take(visit, sum) at the last row of each class. It zeroes the sum.
-  template <typename Take>
-  void SumByClass(const Batch<T>& batch, const T* centers, T scale, T* gradient,
-                  Take take);
 
   Rule<T> rule_;
   ClassIndex groups_;
@@ -66,7 +55,8 @@ class Cpu {
 
   std::vector<Visit> unsorted_;
   std::vector<int> per_group_;
-  std::vector<std::vector<T>> part_sums_;
+  std::vector<Lines<T>> part_sums_;
+  Lines<T> zeros_;
 };
 
 }  // namespace centerloss

@@ -1,13 +1,7 @@
 #ifndef CENTERLOSS_RULE_HPP_
 #define CENTERLOSS_RULE_HPP_
 
-#include <cmath>
-
-#ifdef __CUDACC__
-#define CENTERLOSS_SHARED __host__ __device__ inline
-#else
-#define CENTERLOSS_SHARED inline
-#endif
+#include "centerloss/distance.hpp"
 
 // The scalar part of the rule in center_loss_layer.hpp, which the CPU and CUDA
 // kernels share. Nothing in this folder knows Caffe's types.
@@ -43,24 +37,33 @@ struct Batch {
 
 /// What Forward finds.
 struct Totals {
-  double squared;  // Sum of |p e|^2. Not finite if any residual is not.
-  double pull;     // Sum of p.
-  int valid;       // Rows not ignored.
-  int bad;         // Rows with a bad label.
+  double twice_loss;  // Before Z. Not finite if any residual is not.
+  double pull;        // Sum of p.
+  int valid;          // Rows not ignored.
+  int bad;            // Rows with a bad label.
 
   CENTERLOSS_SHARED void Add(const Totals& other) {
-    squared += other.squared;
+    twice_loss += other.twice_loss;
     pull += other.pull;
     valid += other.valid;
     bad += other.bad;
   }
 };
 
-/// The share of its residual that a row gives to the loss and the gradient
-/// (pull), and to the step of its center.
+/// What a row gives to the gradient and to the step of its center.
 template <typename T>
 struct Weights {
-  T pull, step;
+  T pull;
+  bool waiting;  // Its center is zero, and moves to the mean of its rows.
+
+  template <typename Policy>
+  CENTERLOSS_SHARED T Residual(T difference) const {
+    return pull * Policy::Direction(difference);
+  }
+  template <typename Policy>
+  CENTERLOSS_SHARED T Step(T difference) const {
+    return Residual<Policy>(difference) + T(waiting) * difference;
+  }
 };
 
 template <typename T>
@@ -69,20 +72,18 @@ struct Rule {
   T alpha;
   T margin;
   bool first_batch;
+  Distance distance = Distance::kL2;
 
   /// Weighs a row that is not ignored, and adds it to the totals.
-  CENTERLOSS_SHARED Weights<T> Weigh(T squared, bool waiting,
+  template <typename Policy>
+  CENTERLOSS_SHARED Weights<T> Weigh(const T* sums, bool waiting,
                                      Totals* totals) const {
-    T pull = waiting ? 0 : 1;
-    if (!waiting && margin > 0) {
-      const T distance = std::sqrt(squared);
-      pull = distance > margin ? 1 - margin / distance : 0;
-    }
+    const T pull = waiting ? 0 : Policy::Pull(sums, margin);
     // 0 * inf and 0 * NaN are NaN, so no diverged row goes unnoticed.
-    totals->squared += pull * pull * squared;
+    totals->twice_loss += Policy::TwiceLoss(sums, pull);
     totals->pull += pull;
     totals->valid += 1;
-    return {pull, waiting ? 1 : pull};
+    return {pull, waiting};
   }
 
   /// What multiplies a class's residual sum. A center that is waiting for its

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "centerloss/class_index.hpp"
+#include "centerloss/lines.hpp"
 
 namespace centerloss {
 
@@ -17,15 +18,15 @@ class Stage {
   explicit Stage(int dim) : dim_(dim) {}
 
   int dim() const { return dim_; }
-  int size() const { return index_.size(); }
-  const int* labels() const { return index_.labels().data(); }
+  int size() const { return labels_.size(); }
+  const int* labels() const { return labels_.data(); }
   const int64_t* counts() const { return counts_.data(); }
   T* sum(int slot) { return sums_.data() + size_t(slot) * dim_; }
   const T* sum(int slot) const { return sums_.data() + size_t(slot) * dim_; }
 
-  /// Counts rows of a class and returns its slot. If the slot is new, its sum
-  /// is stale and the caller overwrites it.
-  int Count(int label, int64_t rows);
+  /// Counts the rows of distinct classes, and gives each one's slot. The sum of
+  /// a new slot is stale, and the caller overwrites it.
+  void Count(const int* labels, const int* rows, int classes, int* slots);
   void Add(int label, int64_t rows, const T* residual_sum);
   void Clear();
 
@@ -34,10 +35,15 @@ class Stage {
   void Import(const std::string& records, int classes);
 
  private:
+  int Slot(int label);
+  void FitSums();
+
   int dim_;
+  /// Made only when a second batch comes, since most steps have one.
   ClassIndex index_;
+  std::vector<int> labels_;
   std::vector<int64_t> counts_;
-  std::vector<T> sums_;  // Never shrinks, so a steady step clears nothing.
+  Lines<T> sums_;  // Never shrinks, so a steady step clears nothing.
 };
 
 }  // namespace centerloss

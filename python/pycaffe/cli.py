@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 from caffe import _caffe, mpi
@@ -15,8 +16,15 @@ def main() -> int:
     """Run the caffe tool inside Python, for the sake of Python layers and MPI."""
     try:
         status = _run_caffe()
-    except Exception as error:  # From a user's Python layer, so its place matters.
-        sys.excepthook(type(error), error, error.__traceback__)
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        # Only in a user's Python layer does the place of an error matter.
+        place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if isinstance(error, _caffe.Error) or place.parent == Path(__file__).parent:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        else:
+            traceback.print_exception(error)
         status = 1
     # A Python layer's loader may run on, and the interpreter would wait for it.
     for child in multiprocessing.active_children():
@@ -33,19 +41,13 @@ def main() -> int:
 def _run_caffe() -> int:
     # Python would only note a Ctrl-C, which `caffe test` never looks at.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        with mpi.world() as world:
-            if world.size > 1 and "train" not in sys.argv:
-                raise _caffe.Error("Only `caffe train` runs under mpirun.")
-            if world.rank:
-                sys.argv.append("-minloglevel=1")
-            arguments = [os.fsencode(argument) for argument in sys.argv]
-            return _caffe._run_tool(arguments, world if world.size > 1 else None)
-    except (_caffe.Error, MemoryError) as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    with mpi.world() as world:
+        if world.size > 1 and "train" not in sys.argv:
+            raise _caffe.Error("Only `caffe train` runs under mpirun.")
+        if world.rank:
+            sys.argv.append("-minloglevel=1")
+        arguments = [os.fsencode(argument) for argument in sys.argv]
+        return _caffe._run_tool(arguments, world if world.size > 1 else None)
 
 
 def tool() -> None:

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu_kernels.hpp"
 
@@ -28,16 +29,11 @@ void ForEachPart(int parts, Work work) {
   for (int part = 0; part < parts; ++part) work(part);
 }
 
-// Scratch starts on a cache line of its own, which no other thread writes.
+// The spare line keeps other threads' writes off the last one.
 template <typename T>
-T* LineStart(std::vector<T>* scratch) {
-  return scratch->data() + (-uintptr_t(scratch->data()) % 64) / sizeof(T);
-}
-
-template <typename T>
-T* Zeroed(std::vector<T>* scratch, size_t count) {
-  scratch->assign(count + 128 / sizeof(T), 0);
-  return LineStart(scratch);
+T* Zeroed(Lines<T>* scratch, size_t count) {
+  scratch->assign(count + 64 / sizeof(T), 0);
+  return scratch->data();
 }
 
 /// Calls work(tile) on the visits [begin, end). Per-position features go
@@ -132,7 +128,10 @@ Totals Cpu<T>::Forward(const Batch<T>& batch, const T* centers) {
     Totals mine{};
     ForEachTile<T>(batch, visits_.data(), edges_[part], edges_[part + 1],
                    nullptr, [&](const Tile<T>& tile) {
-                     mine.Add(WeighRows(tile, centers, rule_, weights_.data()));
+                     mine.Add(WithPolicy(rule_.distance, [&](auto policy) {
+                       return WeighRows<decltype(policy)>(tile, centers, rule_,
+                                                          weights_.data());
+                     }));
                    });
     parts[part] = mine;
   });
@@ -141,84 +140,42 @@ Totals Cpu<T>::Forward(const Batch<T>& batch, const T* centers) {
 }
 
 template <typename T>
-template <typename Open, typename Close>
-void Cpu<T>::SumPart(int part, const Batch<T>& batch, const T* centers, T scale,
-                     T* gradient, Open open, Close close) {
-  ForEachTile(batch, visits_.data(), edges_[part], edges_[part + 1], gradient,
-              [&](const Tile<T>& tile) {
-                SumResiduals(tile, centers, weights_.data(), scale, open,
-                             close);
-              });
-}
-
-template <typename T>
-template <typename Take>
-void Cpu<T>::SumByClass(const Batch<T>& batch, const T* centers, T scale,
-                        T* gradient, Take take) {
-  ForEachPart(edges_.size() - 1, [&](int part) {
-    T* sum = Zeroed(&part_sums_[part], batch.dim);
-    const Visit* visits = visits_.data();
-    const int end = edges_[part + 1];
-    SumPart(
-        part, batch, centers, scale, gradient, [=](int) { return sum; },
-        [=](int i) {
-          if (i + 1 < end && visits[i + 1].label == visits[i].label) return;
-          take(visits[i], sum);
-        });
-  });
-}
-
-template <typename T>
 void Cpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
                       T* gradient, Stage<T>* stage) {
-  const int dim = batch.dim, groups = groups_.size();
-  if (by_class_) {
-    const int old_slots = stage ? stage->size() : 0;
-    std::vector<int>& slots = per_group_;
-    slots.resize(groups);
-    for (int g = 0; stage && g < groups; ++g) {
-      slots[g] = stage->Count(groups_.labels()[g], group_sizes_[g]);
-    }
-    return SumByClass(batch, centers, scale, gradient,
-                      [&](const Visit& visit, T* sum) {
-                        if (!stage) return;
-                        const int slot = slots[visit.group];
-                        T* total = stage->sum(slot);
-                        if (slot >= old_slots) std::fill_n(total, dim, T{0});
-                        AddSum(sum, T{1}, dim, total);
-                      });
+  const int dim = batch.dim, groups = groups_.size(), parts = edges_.size() - 1;
+  const bool straight = by_class_ && stage;
+  std::vector<int>& slots = per_group_;
+  slots.resize(groups);
+  const int old_slots = straight ? stage->size() : groups;
+  if (straight) {
+    stage->Count(groups_.labels().data(), group_sizes_.data(), groups,
+                 slots.data());
+    zeros_.resize(dim);
+  } else if (stage) {
+    std::iota(slots.begin(), slots.end(), 0);
+  } else {  // Nobody wants the sums, so they all go to one row.
+    std::fill(slots.begin(), slots.end(), 0);
   }
 
-  const int parts = edges_.size() - 1;
   ForEachPart(parts, [&](int part) {
-    T* sums = Zeroed(&part_sums_[part], size_t(groups) * dim);
-    const Visit* visits = visits_.data();
-    SumPart(
-        part, batch, centers, scale, gradient,
-        [=](int i) { return sums + size_t(visits[i].group) * dim; },
-        [](int) {});
+    const Sums<T> sums{
+        straight ? stage->sum(0)
+                 : Zeroed(&part_sums_[part], size_t(stage ? groups : 1) * dim),
+        slots.data(), old_slots, zeros_.data()};
+    ForEachTile(batch, visits_.data(), edges_[part], edges_[part + 1], gradient,
+                [&](const Tile<T>& tile) {
+                  WithPolicy(rule_.distance, [&](auto policy) {
+                    SumResiduals<typename decltype(policy)::Residuals>(
+                        tile, centers, weights_.data(), scale, sums);
+                  });
+                });
   });
-  for (int part = 0; stage && part < parts; ++part) {
+  for (int part = 0; stage && !straight && part < parts; ++part) {
     for (int g = 0; g < groups; ++g) {
       stage->Add(groups_.labels()[g], part == 0 ? group_sizes_[g] : 0,
-                 LineStart(&part_sums_[part]) + size_t(g) * dim);
+                 part_sums_[part].data() + size_t(g) * dim);
     }
   }
-}
-
-template <typename T>
-void Cpu<T>::BackwardAndCommit(const Batch<T>& batch, T* centers, T scale,
-                               T* gradient, Stage<T>* empty) {
-  if (!by_class_) {
-    Backward(batch, centers, scale, gradient, empty);
-    return Commit(empty, centers);
-  }
-  SumByClass(batch, centers, scale, gradient,
-             [rule = rule_, sizes = group_sizes_.data(), dim = batch.dim,
-              centers](const Visit& visit, T* sum) {
-               MoveCenter(rule, sizes[visit.group], sum, dim,
-                          centers + size_t(visit.label) * dim);
-             });
 }
 
 template <typename T>

@@ -22,6 +22,9 @@ namespace centerloss {
 // A thread that writes more gradient than this cannot keep it in the cache.
 constexpr size_t kStreamBytes = 8 << 20;
 
+/// In rows: about 768 values, which covers the latency of memory.
+inline int Lookahead(int dim) { return 1 + 768 / std::max(dim, 32); }
+
 /// Visits [begin, end), whose features and gradient are row-major. Row r is
 /// at (r - first_row) * stride.
 template <typename T>
@@ -33,8 +36,7 @@ struct Tile {
   int first_row;
   size_t stride;
   int dim;
-  /// In visits: about 768 values, which covers the latency of memory.
-  int lookahead = 1 + 768 / std::max(dim, 32);
+  int lookahead = Lookahead(dim);
 
   size_t offset(int visit) const {
     return (visits[visit].row - first_row) * stride;
@@ -57,6 +59,20 @@ void ForEachPiece(int dim, Body body, int d = 0) {
   }
 }
 
+/// The sum of the lanes, by halves, so that each round is one vector addition.
+template <int width, typename T>
+T Across(const T* lanes) {
+  if constexpr (width == 1) {
+    return lanes[0];
+  } else {
+    T half[width / 2];
+#pragma omp simd
+    for (int k = 0; k < width / 2; ++k)
+      half[k] = lanes[k] + lanes[k + width / 2];
+    return Across<width / 2>(half);
+  }
+}
+
 /// The row and center of a later visit. They are fetched ahead by hand, since
 /// the hardware cannot foresee which come next.
 template <typename T>
@@ -74,118 +90,127 @@ struct Upcoming {
   const T *x, *c;
 };
 
-template <typename T>
+template <typename Policy, typename T>
 CENTERLOSS_KERNEL Totals WeighRows(Tile<T> tile, const T* centers, Rule<T> rule,
                                    Weights<T>* weights) {
-  constexpr int kLine = 64 / sizeof(T);
+  constexpr int kLine = 64 / sizeof(T), kTerms = Policy::kTerms;
   Totals totals{};
   for (int i = tile.begin; i < tile.end; ++i) {
     if (tile.visits[i].label < 0) continue;
     const T* x = tile.features + tile.offset(i);
     const T* c = centers + size_t(tile.visits[i].label) * tile.dim;
     const Upcoming<T> upcoming(tile, i, centers);
-    T lanes[kLine] = {}, squared = 0;
-    ForEachPiece<T>(tile.dim, [&](int d, auto width) {
-      upcoming.Fetch(d);
-      const T *a = x + d, *b = c + d;
-      if constexpr (width == kLine) {
+    T sums[kTerms];
+    for (int t = 0; t < kTerms; ++t) {
+      T lanes[kLine] = {}, sum = 0;
+      ForEachPiece<T>(tile.dim, [&](int d, auto width) {
+        upcoming.Fetch(d);
+        const T *a = x + d, *b = c + d;
+        if constexpr (width == kLine) {
 #pragma omp simd
-        for (int k = 0; k < kLine; ++k)
-          lanes[k] += (a[k] - b[k]) * (a[k] - b[k]);
-      } else {
-        for (int k = 0; k < width; ++k)
-          squared += (a[k] - b[k]) * (a[k] - b[k]);
-      }
-    });
-#pragma omp simd reduction(+ : squared)
-    for (int k = 0; k < kLine; ++k) squared += lanes[k];
-    weights[i] =
-        rule.Weigh(squared, rule.first_batch && AllZero(c, tile.dim), &totals);
+          for (int k = 0; k < kLine; ++k)
+            lanes[k] += Policy::Term(t, a[k], b[k]);
+        } else {
+          for (int k = 0; k < width; ++k) sum += Policy::Term(t, a[k], b[k]);
+        }
+      });
+      sums[t] = sum + Across<kLine>(lanes);
+    }
+    weights[i] = rule.template Weigh<Policy>(
+        sums, rule.first_batch && AllZero(c, tile.dim), &totals);
   }
   return totals;
-}
-
-/// to += factor * sum. A sum that is not const is left zero, for the next
-/// class.
-template <typename T, typename Sum>
-void AddSum(Sum* sum, T factor, int dim, T* to) {
-  ForEachPiece<T>(dim, [&](int d, auto width) {
-    Sum* from = sum + d;
-    T* total = to + d;
-#pragma omp simd
-    for (int k = 0; k < int{width}; ++k) {
-      total[k] += factor * from[k];
-      if constexpr (!std::is_const_v<Sum>) from[k] = 0;
-    }
-  });
-}
-
-template <typename T, typename Sum>
-void MoveCenter(const Rule<T>& rule, int64_t count, Sum* sum, int dim,
-                T* center) {
-  AddSum(sum, rule.Rate(count, rule.first_batch && AllZero(center, dim)), dim,
-         center);
 }
 
 template <typename T>
 CENTERLOSS_KERNEL void MoveCenters(const Stage<T>* stage, int begin, int end,
                                    Rule<T> rule, T* centers) {
+  const int dim = stage->dim(), lookahead = Lookahead(dim);
+  const int* labels = stage->labels();
   for (int slot = begin; slot < end; ++slot) {
-    MoveCenter(rule, stage->counts()[slot], stage->sum(slot), stage->dim(),
-               centers + size_t(stage->labels()[slot]) * stage->dim());
+    T* center = centers + size_t(labels[slot]) * dim;
+    const T* sum = stage->sum(slot);
+    const T* upcoming =
+        centers + size_t(labels[std::min(slot + lookahead, end - 1)]) * dim;
+    const T rate = rule.Rate(stage->counts()[slot],
+                             rule.first_batch && AllZero(center, dim));
+    ForEachPiece<T>(dim, [&](int d, auto width) {
+      __builtin_prefetch(upcoming + d);
+      const T* from = sum + d;
+      T* to = center + d;
+#pragma omp simd
+      for (int k = 0; k < int{width}; ++k) to[k] += rate * from[k];
+    });
   }
 }
 
-/// Writes a cache line past the cache, which spares reading it first.
-template <typename T>
-void Stream(const T* line, T* to) {
+/// A line that is streamed goes past the cache, which spares reading it first.
+template <int width, typename T>
+void Store(const T* piece, [[maybe_unused]] bool stream, T* to) {
 #ifdef __SSE2__
-  for (int i = 0; i < 4; ++i) {
-    _mm_stream_si128(
-        reinterpret_cast<__m128i*>(to) + i,
-        _mm_loadu_si128(reinterpret_cast<const __m128i*>(line) + i));
+  if constexpr (width * sizeof(T) == 64) {
+    if (stream) {
+      for (int i = 0; i < 4; ++i) {
+        _mm_stream_si128(
+            reinterpret_cast<__m128i*>(to) + i,
+            _mm_loadu_si128(reinterpret_cast<const __m128i*>(piece) + i));
+      }
+      return;
+    }
   }
-#else
-  std::memcpy(to, line, 64);
 #endif
+  std::memcpy(to, piece, width * sizeof(T));
 }
 
-/// Writes the gradient, if the tile has one, and adds each residual to the sum
-/// that open(visit) gives. close(visit) follows it.
-template <typename T, typename Open, typename Close>
+/// Where the residuals of each group are added up: in row slots[group]. A row
+/// from first_stale on is overwritten at the start of its run of visits.
+template <typename T>
+struct Sums {
+  T* rows;
+  const int* slots;
+  int first_stale;
+  const T* zeros;
+};
+
+/// Writes the gradient, if the tile has one, and adds each row to its sum.
+template <typename Policy, typename T>
 CENTERLOSS_KERNEL void SumResiduals(Tile<T> tile, const T* centers,
                                     const Weights<T>* weights, T scale,
-                                    Open open, Close close) {
+                                    Sums<T> sums) {
   const bool stream =
       tile.stride * (tile.end - tile.begin) * sizeof(T) > kStreamBytes &&
       (uintptr_t(tile.gradient) | tile.stride * sizeof(T)) % 64 == 0;
+  const auto* visits = tile.visits;
   for (int i = tile.begin; i < tile.end; ++i) {
     const T* x = tile.features + tile.offset(i);
     T* g = tile.gradient ? tile.gradient + tile.offset(i) : nullptr;
-    if (tile.visits[i].label < 0) {
+    const int label = visits[i].label;
+    if (label < 0) {
       if (g) std::fill_n(g, tile.dim, T{0});
       continue;
     }
-    const T* c = centers + size_t(tile.visits[i].label) * tile.dim;
-    const T pull = scale * weights[i].pull, step = weights[i].step;
+    const T* c = centers + size_t(label) * tile.dim;
+    const Weights<T> weight = weights[i];
     const Upcoming<T> upcoming(tile, i, centers);
-    T* sum = open(i);
+    const int slot = sums.slots[visits[i].group];
+    T* sum = sums.rows + size_t(slot) * tile.dim;
+    const bool stale = slot >= sums.first_stale &&
+                       (i == tile.begin || visits[i - 1].label != label);
+    const bool alone =
+        stale && i + 1 < tile.end && visits[i + 1].label != label;
+    const T* so_far = stale ? sums.zeros : sum;
     ForEachPiece<T>(tile.dim, [&](int d, auto width) {
       upcoming.Fetch(d);
-      const T *a = x + d, *b = c + d;
-      T *total = sum + d, piece[width];
+      const T *a = x + d, *b = c + d, *before = so_far + d;
+      T pulled[width], total[width];
 #pragma omp simd
       for (int k = 0; k < int{width}; ++k) {
-        piece[k] = pull * (a[k] - b[k]);
-        total[k] += step * (a[k] - b[k]);
+        pulled[k] = scale * weight.template Residual<Policy>(a[k] - b[k]);
+        total[k] = before[k] + weight.template Step<Policy>(a[k] - b[k]);
       }
-      if (!g) return;
-      if constexpr (sizeof piece == 64) {
-        if (stream) return Stream(piece, g + d);
-      }
-      std::memcpy(g + d, piece, sizeof piece);
+      if (g) Store<width>(pulled, stream, g + d);
+      Store<width>(total, stream && alone, sum + d);
     });
-    close(i);
   }
   if (stream) std::atomic_thread_fence(std::memory_order_seq_cst);
 }

@@ -19,6 +19,7 @@ constexpr int kSmallBatch = 4096;
 
 void Check(cudaError_t status) {
   if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next kernel would be blamed.
   throw std::runtime_error(std::string("CenterLoss on the GPU: ") +
                            cudaGetErrorString(status));
 }
@@ -150,8 +151,11 @@ Totals Gpu<T>::Forward(const Batch<T>& batch, const T* centers) {
     features = b.row_features.data();
   }
   const int blocks = BlocksForWarps(rows);
-  Launch(WeighRows<T>, blocks, kThreads, features, batch.labels, rows,
-         batch.dim, centers, rule_, b.keys.Fit(rows), b.indices.Fit(rows),
+  const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
+    return WeighRows<decltype(policy), T>;
+  });
+  Launch(kernel, blocks, kThreads, features, batch.labels, rows, batch.dim,
+         centers, rule_, b.keys.Fit(rows), b.indices.Fit(rows),
          b.weights.Fit(rows), b.block_totals);
   Check(cudaStreamSynchronize(nullptr));
   Totals totals{};
@@ -174,7 +178,10 @@ void Gpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
   const int threads = ThreadsForColumns(dim, kThreads);
   const dim3 blocks(DivideUp(rows, sorted.chunk),
                     std::min(DivideUp(dim, threads), kMaxBlocks));
-  Launch(SumResiduals<T>, blocks, threads,
+  const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
+    return SumResiduals<typename decltype(policy)::Residuals, T>;
+  });
+  Launch(kernel, blocks, threads,
          transposed ? b.row_features.data() : batch.features, dim, centers,
          rule_.labels.classes, sorted, b.weights.data(), scale, row_gradient,
          stage ? b.sums.Fit(values) : nullptr);

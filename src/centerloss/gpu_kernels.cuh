@@ -70,7 +70,7 @@ __global__ void Transpose(const T* __restrict__ from, int outer, int height,
 
 /// A warp for each row: checks its label, and finds its sort key and weights.
 /// Each block leaves its totals for the host to add.
-template <typename T>
+template <typename Policy, typename T>
 __global__ void WeighRows(const T* __restrict__ features,
                           const T* __restrict__ labels, int rows, int dim,
                           const T* __restrict__ centers, Rule<T> rule,
@@ -80,19 +80,22 @@ __global__ void WeighRows(const T* __restrict__ features,
   Totals totals{};
   for (int64_t row = WarpIndex(); row < rows; row += WarpCount()) {
     const int label = rule.labels.ClassOf(labels[row]);
-    Weights<T> weight{0, 0};
+    Weights<T> weight{0, false};
     if (label >= 0) {
       const T* x = features + row * dim;
       const T* c = centers + int64_t{label} * dim;
-      T squared = 0;
+      T sums[Policy::kTerms] = {};
       bool zero = true;
 #pragma unroll 4
       for (int d = Lane(); d < dim; d += kWarp) {
-        squared += (x[d] - c[d]) * (x[d] - c[d]);
+        for (int t = 0; t < Policy::kTerms; ++t) {
+          sums[t] += Policy::Term(t, x[d], c[d]);
+        }
         zero &= c[d] == 0;
       }
       const bool waiting = __all_sync(kAllLanes, zero) && rule.first_batch;
-      weight = rule.Weigh(WarpSum(squared), waiting, &totals);
+      for (T& sum : sums) sum = WarpSum(sum);
+      weight = rule.template Weigh<Policy>(sums, waiting, &totals);
     }
     totals.bad += label == kBadLabel;
     if (Lane() == 0) {
@@ -131,7 +134,7 @@ static __global__ void SortByRank(const int* __restrict__ keys, int rows,
 
 /// A block for each chunk, and a thread for each column: writes the gradient
 /// and the sums of the runs. Either may be null.
-template <typename T>
+template <typename Policy, typename T>
 __global__ void SumResiduals(const T* __restrict__ features, int dim,
                              const T* __restrict__ centers, int classes,
                              Sorted sorted,
@@ -155,10 +158,12 @@ __global__ void SumResiduals(const T* __restrict__ features, int dim,
     for (int i = 0; i < count; ++i) {
       const int64_t at = int64_t{rows[i]} * dim + d;
       const bool ignored = keys[i] == classes;
-      const T residual =
+      const T difference =
           ignored ? 0 : features[at] - centers[int64_t{keys[i]} * dim + d];
-      if (gradient) gradient[at] = scale * weight[i].pull * residual;
-      sum += weight[i].step * residual;
+      const Weights<T> own = weight[i];
+      if (gradient)
+        gradient[at] = scale * own.template Residual<Policy>(difference);
+      sum += own.template Step<Policy>(difference);
       if (i + 1 == count || keys[i + 1] != keys[i]) {
         if (sums && !ignored) sums[int64_t{first + start} * dim + d] = sum;
         sum = 0;

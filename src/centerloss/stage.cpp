@@ -2,24 +2,48 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 
 namespace centerloss {
 
 template <typename T>
-int Stage<T>::Count(int label, int64_t rows) {
+void Stage<T>::FitSums() {
+  sums_.resize(std::max(sums_.size(), size_t(size()) * dim_));
+}
+
+template <typename T>
+int Stage<T>::Slot(int label) {
   index_.Reserve(size() + 1);
+  while (index_.size() < size()) index_.Add(labels_[index_.size()]);
   const int slot = index_.Add(label);
-  if (counts_.size() < size_t(size())) counts_.push_back(0);
-  if (sums_.size() < size_t(size()) * dim_) sums_.resize(size_t(size()) * dim_);
-  counts_[slot] += rows;
+  if (slot == size()) {
+    labels_.push_back(label);
+    counts_.push_back(0);
+    FitSums();
+  }
   return slot;
 }
 
 template <typename T>
+void Stage<T>::Count(const int* labels, const int* rows, int classes,
+                     int* slots) {
+  if (size() == 0) {
+    labels_.assign(labels, labels + classes);
+    counts_.assign(rows, rows + classes);
+    std::iota(slots, slots + classes, 0);
+    return FitSums();
+  }
+  for (int i = 0; i < classes; ++i) {
+    slots[i] = Slot(labels[i]);
+    counts_[slots[i]] += rows[i];
+  }
+}
+
+template <typename T>
 void Stage<T>::Add(int label, int64_t rows, const T* residual_sum) {
-  const int slots = size();
-  const int slot = Count(label, rows);
+  const int slots = size(), slot = Slot(label);
+  counts_[slot] += rows;
   T* total = sum(slot);
   if (slot == slots) std::fill_n(total, dim_, T{0});
   for (int d = 0; d < dim_; ++d) total[d] += residual_sum[d];
@@ -28,6 +52,7 @@ void Stage<T>::Add(int label, int64_t rows, const T* residual_sum) {
 template <typename T>
 void Stage<T>::Clear() {
   index_.Clear();
+  labels_.clear();
   counts_.clear();
 }
 

@@ -93,6 +93,10 @@ TYPED_TEST(CenterLossTest, GradientWithMarginAndIgnoredRows) {
       {{9, 5}, 9, 3, "margin: 1", "loss_param { ignore_label: 1 }"});
 }
 
+TYPED_TEST(CenterLossTest, GradientOfL1) {
+  this->CheckGradient({{3, 3}, 3, 2, "distance_type: 'L1'"});
+}
+
 TYPED_TEST(CenterLossTest, GradientOfTimeSteps) {
   this->CheckGradient({{3, 2, 4}, 6, 4, "axis: 2"});
 }
@@ -130,7 +134,7 @@ TYPED_TEST(CenterLossTest, RefusedBatchStagesNothing) {
 // A step can reach the centers by several routes. Each must give what the
 // CPU's plain one gives, and the same bits every time.
 TYPED_TEST(CenterLossTest, EveryRouteAgreesWithTheCpu) {
-  enum Route { kPlain, kInBackward, kMerged, kTwoPasses };
+  enum Route { kPlain, kMerged, kTwoPasses };
   const struct {
     vector<int> shape;
     int rows, classes;
@@ -145,7 +149,6 @@ TYPED_TEST(CenterLossTest, EveryRouteAgreesWithTheCpu) {
                                          "loss_param { ignore_label: 0 }");
       std::fill_n(rig.table().mutable_cpu_data(), rig.table().count() / 2, 0);
       LayerState& state = *rig.layer->state();
-      state.commit_follows = route == kInBackward;
       for (int step = 0; step < 2; ++step) {
         rig.Pass();
         if (route == kMerged) state.Merge({"", state.Export()});
@@ -154,7 +157,7 @@ TYPED_TEST(CenterLossTest, EveryRouteAgreesWithTheCpu) {
       }
       return rig.results();
     };
-    for (const Route route : {kPlain, kInBackward, kMerged, kTwoPasses}) {
+    for (const Route route : {kPlain, kMerged, kTwoPasses}) {
       SCOPED_TRACE(testing::Message() << c.rows << " rows, route " << route);
       const auto found = run(TypeParam::kMode, route);
       this->ExpectClose(found,

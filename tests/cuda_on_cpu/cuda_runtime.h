@@ -130,6 +130,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel,
   return cudaSuccess;
 }
 
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "bad launch"; }
 inline cudaError_t cudaStreamSynchronize(void*) { return cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t size) {

@@ -11,6 +11,8 @@ namespace {
 
 struct Case {
   int outer, dim, inner, classes, passes;
+  Distance distance = Distance::kL2;
+  double margin = 1;
 };
 
 class EmulatedKernels : public testing::TestWithParam<Case> {};
@@ -32,7 +34,7 @@ std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
         pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner},
              centers.data(), gradient.data());
     results.insert(results.end(),
-                   {totals.squared, totals.pull, 1.0 * totals.valid});
+                   {totals.twice_loss, totals.pull, 1.0 * totals.valid});
     results.insert(results.end(), gradient.begin(), gradient.end());
   }
   commit(centers.data());
@@ -42,7 +44,8 @@ std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
 
 TEST_P(EmulatedKernels, MatchTheCpuInEitherThreadOrder) {
   const Case c = GetParam();
-  const Rule<double> rule{{c.classes, true, -1}, 0.5, 1.0, true};
+  const Rule<double> rule{
+      {c.classes, true, -1}, 0.5, c.margin, true, c.distance};
   Stage<double> stage(c.dim);
   Cpu<double> cpu(rule);
   const auto expected = Step(
@@ -84,7 +87,9 @@ INSTANTIATE_TEST_SUITE_P(
     Shapes, EmulatedKernels,
     testing::Values(Case{1, 1, 1, 1, 1}, Case{37, 2, 1, 5, 1},
                     Case{70, 300, 1, 40, 1}, Case{70, 33, 1, 40, 3},
-                    Case{3, 37, 45, 6, 2}, Case{8300, 3, 1, 4, 1}));
+                    Case{3, 37, 45, 6, 2}, Case{8300, 3, 1, 4, 1},
+                    Case{70, 33, 1, 40, 2, Distance::kL1, 0},
+                    Case{70, 33, 1, 40, 2, Distance::kCosine, 0.1}));
 
 TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
   Gpu<float> gpu({{2, false, 0}, 0.5, 0, false});
@@ -92,7 +97,7 @@ TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
   const float y[] = {-1, 2, 0.5, NAN, 1};
   const Totals totals = gpu.Forward({x, y, 5, 1, 1}, centers);
   EXPECT_EQ(totals.bad, 4);
-  EXPECT_FALSE(std::isfinite(totals.squared));
+  EXPECT_FALSE(std::isfinite(totals.twice_loss));
 }
 
 }  // namespace

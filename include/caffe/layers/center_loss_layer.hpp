@@ -28,6 +28,8 @@ namespace caffe {
  *     dL/dx  = top_diff e_i / Z
  *     c_j   += alpha sum_{y_i = j} e_i / (1 + n_j)
  *
+ * centerloss/distance.hpp has p_i, e_i and L for the L1 and cosine distances.
+ *
  * Bottoms: the features, and one label for each row (see the proto's `axis`).
  * Tops: L and, optionally, the sum of p_i.
  * Blob: the centers, (num_output, D). The solver never touches them.
@@ -66,6 +68,7 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
 
  private:
   void Clear() override;
+  void Check() override;
   void Commit() override;
   string Export() override;
   void Merge(const vector<string>& stages) override;
@@ -81,6 +84,7 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
                      const vector<Blob<Dtype>*>& bottom);
   Dtype Normalizer(int valid_rows) const;
   bool learning() const { return this->phase_ == TRAIN && rule_.alpha > 0; }
+  bool staged() const { return stage_->size() || (gpu_ && gpu_->has_stage()); }
   /// Moves what the GPU has staged to stage_.
   void CollectStage();
 

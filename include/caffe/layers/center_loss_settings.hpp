@@ -4,6 +4,7 @@
 #include <string>
 
 #include "caffe/proto/caffe.pb.h"
+#include "centerloss/distance.hpp"
 
 namespace caffe {
 
@@ -17,6 +18,7 @@ struct CenterLossSettings {
   double alpha;
   float loss_weight;
   LossParameter::NormalizationMode normalization;
+  centerloss::Distance distance;
   /// How another fork's form was read; empty for our own.
   std::string translation;
 };

@@ -46,7 +46,8 @@ void CenterLossLayer<Dtype>::LayerSetUp(const vector<Blob<Dtype>*>& bottom,
   rule_ = {{classes, loss.has_ignore_label(), loss.ignore_label()},
            static_cast<Dtype>(settings_.alpha),
            param.margin(),
-           param.init() == CenterLossParameter::FIRST_BATCH};
+           param.init() == CenterLossParameter::FIRST_BATCH,
+           settings_.distance};
   stage_.emplace(dim_);
   cpu_.emplace(rule_);
   gpu_.reset();
@@ -120,13 +121,13 @@ void CenterLossLayer<Dtype>::FinishForward(const centerloss::Totals& totals,
     CheckLabels(*bottom[1], settings_.classes, rule_.labels.has_ignored,
                 rule_.labels.ignored);
   }
-  REFUSE_IF(!std::isfinite(totals.squared))
-      << "The squared distance from a feature to its center is "
-      << std::abs(totals.squared) << ": training has diverged. This batch "
+  REFUSE_IF(!std::isfinite(totals.twice_loss))
+      << "The distance from a feature to its center is "
+      << std::abs(totals.twice_loss) << ": training has diverged. This batch "
       << "moved no center. Lower base_lr or loss_weight, or set clip_gradients,"
       << " and check the input for NaN.";
   normalizer_ = Normalizer(totals.valid);
-  top[0]->mutable_cpu_data()[0] = totals.squared / (2 * normalizer_);
+  top[0]->mutable_cpu_data()[0] = totals.twice_loss / (2 * normalizer_);
   if (top.size() > 1) top[1]->mutable_cpu_data()[0] = totals.pull;
   forward_mode_ = Caffe::mode();
 }
@@ -166,15 +167,9 @@ void CenterLossLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
                                        dim_, inner_};
   const Dtype scale = top[0]->cpu_diff()[0] / normalizer_;
   Dtype* gradient = propagate_down[0] ? bottom[0]->mutable_cpu_diff() : nullptr;
-  Blob<Dtype>& centers = *this->blobs_[0];
   CollectStage();
-  if (learning() && commit_follows && stage_->size() == 0) {
-    cpu_->BackwardAndCommit(batch, centers.mutable_cpu_data(), scale, gradient,
-                            &*stage_);
-  } else {
-    cpu_->Backward(batch, centers.cpu_data(), scale, gradient,
-                   learning() ? &*stage_ : nullptr);
-  }
+  cpu_->Backward(batch, this->blobs_[0]->cpu_data(), scale, gradient,
+                 learning() ? &*stage_ : nullptr);
 }
 
 template <typename Dtype>
@@ -192,13 +187,18 @@ void CenterLossLayer<Dtype>::Clear() {
 }
 
 template <typename Dtype>
-void CenterLossLayer<Dtype>::Commit() {
-  if (stage_->size() == 0 && !(gpu_ && gpu_->has_stage())) return Clear();
+void CenterLossLayer<Dtype>::Check() {
+  if (!staged()) return;
   const ErrorScope scope(this->layer_param_);
   CheckCenters();
   REFUSE_IF(Caffe::solver_count() > 1 && !merged_)
       << "There are " << Caffe::solver_count() << " solvers, whose centers "
       << "would drift apart. Join them with caffe.mpi or caffe.NCCL.";
+}
+
+template <typename Dtype>
+void CenterLossLayer<Dtype>::Commit() {
+  if (!staged()) return Clear();
   if (Caffe::mode() == Caffe::CPU || !gpu_) {
     CollectStage();
     cpu_->Commit(&*stage_, this->blobs_[0]->mutable_cpu_data());

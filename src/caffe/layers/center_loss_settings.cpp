@@ -11,14 +11,22 @@ namespace {
 
 constexpr float kClusterNumLossWeight = 0.003f;
 
-void RefuseOtherDistances(const CenterLossParameter& param) {
-  const char* remedy =
-      " is not supported: this layer measures L2 distance. Remove the field "
-      "to train with that.";
-  REFUSE_IF(param.type() != CenterLossParameter::L2)
-      << "type: " << CenterLossParameter::Type_Name(param.type()) << remedy;
+centerloss::Distance ReadDistance(const CenterLossParameter& param) {
+  const bool cosine = param.type() == CenterLossParameter::COSINE;
+  const float margin = param.margin();
+  if (param.distance_type() == "L1") {
+    REFUSE_IF(cosine || margin != 0) << "distance_type: \"L1\" takes no type: "
+                                        "COSINE and no margin. Keep one.";
+    return centerloss::Distance::kL1;
+  }
   REFUSE_IF(param.distance_type() != "L2")
-      << "distance_type: \"" << param.distance_type() << "\"" << remedy;
+      << "distance_type is \"" << param.distance_type()
+      << "\". Give \"L2\" or \"L1\".";
+  REFUSE_IF(cosine && !(margin > -1 && margin <= 1))
+      << "margin is " << margin << ". Give a cosine above -1 and at most 1.";
+  REFUSE_IF(!cosine && !(margin >= 0 && std::isfinite(margin)))
+      << "margin is " << margin << ". Give a distance of 0 or more.";
+  return cosine ? centerloss::Distance::kCosine : centerloss::Distance::kL2;
 }
 
 int ReadClasses(const CenterLossParameter& param) {
@@ -63,11 +71,9 @@ LossParameter::NormalizationMode ReadNormalization(
 
 CenterLossSettings CenterLossSettings::From(const LayerParameter& layer) {
   const CenterLossParameter& param = layer.center_loss_param();
-  RefuseOtherDistances(param);
-  REFUSE_IF(!(param.margin() >= 0 && std::isfinite(param.margin())))
-      << "margin is " << param.margin() << ". Give a distance of 0 or more.";
   CenterLossSettings settings{ReadClasses(param), param.alpha(),
-                              ReadLossWeight(layer), ReadNormalization(layer)};
+                              ReadLossWeight(layer), ReadNormalization(layer),
+                              ReadDistance(param)};
 
   const char* form = nullptr;
   if (param.has_cluster_num()) {

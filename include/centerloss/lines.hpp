@@ -1,0 +1,15 @@
+#ifndef CENTERLOSS_LINES_HPP_
+#define CENTERLOSS_LINES_HPP_
+
+#include <boost/align/aligned_allocator.hpp>
+#include <vector>
+
+namespace centerloss {
+
+/// A vector that starts on a cache line.
+template <typename T>
+using Lines = std::vector<T, boost::alignment::aligned_allocator<T, 64>>;
+
+}  // namespace centerloss
+
+#endif  // CENTERLOSS_LINES_HPP_
