@@ -11,33 +11,46 @@ from typing import Any
 from google.protobuf import text_format
 
 import caffe
+from caffe import _caffe
 from centerloss.errors import Error
 from centerloss.files import whole_file, write_text
 from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
 
 # Protobuf stops at 2^31 bytes; the rest is room for names and shapes.
 _BINARYPROTO_VALUES = 500_000_000
-_logs: list[Path | str | None] = [None]
 
 
 @contextmanager
 def caffe_log(path: Path | None = None) -> Iterator[None]:
-    """Send Caffe's log to `path` for a while; by default, anywhere but the terminal."""
-    _logs.append(path or _logs[-1] or os.devnull)
-    caffe.log_to_file(_logs[-1])
+    """Send Caffe's log to `path` for a while, or by default nowhere."""
+    _caffe._push_log(path or os.devnull)
     try:
         yield
     finally:
-        _logs.pop()
-        caffe.log_to_file(_logs[-1])
+        _caffe._pop_log()
+
+
+@contextmanager
+def device(gpu: bool, local_rank: int = 0) -> Iterator[None]:
+    """Compute on the CPU or on a GPU for a while, and then where the caller did."""
+    before = _caffe._device()
+    try:
+        _compute_on(local_rank % max(caffe.gpu_count(), 1) if gpu else None)
+        yield
+    finally:
+        _compute_on(before)
+
+
+def _compute_on(card: int | None) -> None:
+    if card is None:
+        caffe.set_mode_cpu()
+    else:
+        caffe.set_device(card)
+        caffe.set_mode_gpu()
 
 
 def use_device(gpu: bool, local_rank: int = 0) -> None:
-    if gpu:
-        caffe.set_device(local_rank % max(caffe.gpu_count(), 1))
-        caffe.set_mode_gpu()
-    else:
-        caffe.set_mode_cpu()
+    _compute_on(local_rank % max(caffe.gpu_count(), 1) if gpu else None)
 
 
 def read_prototxt(path: Path, message: Any) -> Any:
