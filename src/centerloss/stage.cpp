@@ -32,6 +32,10 @@ void Stage<T>::Count(const int* labels, const int* rows, int classes,
     labels_.assign(labels, labels + classes);
     counts_.assign(rows, rows + classes);
     std::iota(slots, slots + classes, 0);
+    if (sums_.capacity() < size_t(classes) * dim_) {
+      sums_ = Lines<T>();  // Growing would hold the old and the new at once.
+      sums_.reserve(size_t(classes + classes / 8) * dim_);
+    }
     return FitSums();
   }
   for (int i = 0; i < classes; ++i) {
