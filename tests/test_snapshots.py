@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from rig import (
     BIN,
     SOLVERS,
     center_loss,
+    close,
     data_layer,
     feed,
     image_layer,
@@ -27,6 +30,7 @@ from rig import (
     write_lmdb,
     write_solver,
 )
+from steps_rig import DROPOUT, NORM, whole_state
 
 import caffe
 from caffe.proto import caffe_pb2
@@ -45,14 +49,16 @@ def source(tmp_path):
     return data_layer(write_lmdb(tmp_path / "db", *random_batch(0, rows=23)), 4)
 
 
-def check_resume(folder, layers, form, kind="SGD"):
-    extra = form[0] + "iter_size: 2"
-    unbroken = make_solver(folder, layers, extra, kind)
+def check_resume(folder, layers, form, kind="SGD", seeded=True):
+    path = write_solver(folder, layers, form[0] + "iter_size: 2 warmup_iter: 9", kind)
+    if not seeded:
+        path.write_text(path.read_text().replace("random_seed: 7", ""))
+    unbroken = caffe.get_solver(path)
     unbroken.step(7)
     unbroken.snapshot()
     unbroken.step(6)
     expected = parameters(unbroken.net)
-    for solver in (make_solver(folder, layers, extra, kind), unbroken):
+    for solver in (caffe.get_solver(path), unbroken):
         solver.restore(folder / f"run_iter_7.solverstate{form[1]}")
         solver.step(6)
         assert np.array_equal(parameters(solver.net), expected)
@@ -69,6 +75,82 @@ def test_resume_on_an_image_list(tmp_path, form, extra):
     check_resume(
         tmp_path, image_layer(tmp_path / "list", 4, extra) + joint_head(), form
     )
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_resume_with_dropout_crops_and_mirrors(tmp_path, device, form, seeded):
+    (tmp_path / "list").write_text("\n".join(write_images(tmp_path, 14)))
+    images = image_layer(tmp_path / "list", 4).replace(
+        "scale:", "crop_size: 2 mirror: true scale:"
+    )
+    check_resume(tmp_path, images + NORM + DROPOUT + joint_head(), form, seeded=seeded)
+
+
+def test_a_version_1_state_resumes(tmp_path, form):
+    # Version 0.1 wrote these, with this net and batch.
+    stored = Path(__file__).parent / "version1_snapshots"
+    solver = make_solver(tmp_path, inputs() + NORM + joint_head(), kind="Adam")
+    solver.restore(stored / f"run_iter_3.solverstate{form[1]}")
+    while solver.iter < 7:
+        feed(solver.net, *random_batch(solver.iter))
+        solver.step(1)
+    model = stored / "run_iter_7.caffemodel"
+    expected = caffe.Net(tmp_path / "net.prototxt", caffe.TEST, weights=model)
+    close(parameters(solver.net), parameters(expected))
+
+
+def test_a_snapshot_in_mid_step_holds_the_last_whole_one(tmp_path, source, form):
+    solver = make_solver(tmp_path, source + NORM + joint_head(), form[0])
+    solver.step(2)
+    before = whole_state(solver)
+    with ThreadPoolExecutor() as other:
+        solver.add_callback(
+            lambda: None, lambda: other.submit(solver.snapshot).result()
+        )
+        solver.step(1)
+    solver.restore(tmp_path / f"run_iter_2.solverstate{form[1]}")
+    assert whole_state(solver) == before
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (linear("new", "feature", 9), r"no history of shape 9 3 .*-weights"),
+        (linear("new", "feature", 7), r"has no layer 'new'.*-weights"),
+        (center_loss("num_output: 6") + linear("old", "feature", 7), "shape"),
+    ],
+    ids=["another shape", "another name", "other centers"],
+)
+def test_state_of_another_net_changes_nothing(tmp_path, source, form, other, message):
+    trunk = source + linear("feature", "x", 3)
+    old = trunk + center_loss() + linear("old", "feature", 7)
+    solver = make_solver(tmp_path, old, form[0])
+    solver.step(4)
+    solver.snapshot()
+    solver = make_solver(tmp_path, trunk + other)
+    before = whole_state(solver)
+    with pytest.raises(caffe.Error, match=message):
+        solver.restore(tmp_path / f"run_iter_4.solverstate{form[1]}")
+    assert whole_state(solver) == before
+
+
+def test_past_2_gib_the_format_is_hdf5_unless_named(tmp_path):
+    # Only HDF5 minds this name, which shows the choice without writing 2 GiB.
+    layers = inputs((8, 512)) + linear("a/b", "x", 2)
+    make_solver(tmp_path, layers + center_loss("num_output: 1000000"), "snapshot: 9")
+    with pytest.raises(caffe.Error, match="HDF5 cannot hold"):
+        make_solver(
+            tmp_path, layers + center_loss("num_output: 1100000"), "snapshot: 9"
+        )
+
+
+def test_weights_in_a_folder_with_a_comma(tmp_path, source):
+    trained = make_solver(tmp_path / "a,b", source + joint_head())
+    trained.step(2)
+    trained.snapshot()
+    weights = f'weights: "{tmp_path}/a,b/run_iter_2.caffemodel"'
+    tuned = make_solver(tmp_path, source + joint_head(), weights)
+    assert np.array_equal(parameters(tuned.net), parameters(trained.net))
 
 
 def test_a_moved_run_resumes(tmp_path, source, form):
@@ -123,7 +205,8 @@ def test_state_of_another_solver_names_the_way_out(tmp_path, source, form):
     ids=["folder", "size"],
 )
 def test_hopeless_snapshot_is_refused_first(tmp_path, when, layers, prefix, message):
-    path = write_solver(tmp_path, inputs((8, 512)) + layers, "max_iter: 9 " + when)
+    extra = "snapshot_format: BINARYPROTO max_iter: 9 " + when
+    path = write_solver(tmp_path, inputs((8, 512)) + layers, extra)
     path.write_text(path.read_text().replace('/run"', f'/{prefix}"'))
     started = []
     with pytest.raises(caffe.Error, match=message):

@@ -17,6 +17,8 @@ class LayerState {
   virtual ~LayerState() = default;
   /// Empties the stage.
   virtual void Clear() = 0;
+  /// If the stage is a gradient, its sum of squares, for clip_gradients.
+  virtual double SquaredGradient() { return 0; }
   /// Throws if the stage must not be committed. The net checks every state
   /// before it commits any.
   virtual void Check() {}

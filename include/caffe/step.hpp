@@ -2,6 +2,7 @@
 #define CAFFE_STEP_HPP_
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 #ifdef __CUDACC__
@@ -11,6 +12,8 @@
 #endif
 
 namespace caffe {
+
+class SolverParameter;
 
 /**
  * @brief Where training stands. A layer reads it as `step()`.
@@ -30,10 +33,12 @@ struct Step {
   int rank = 0, ranks = 1;
   /// The rate is the schedule's for this iteration, and base_lr during set-up.
   double rate = 0, momentum = 0, weight_decay = 0;
-  /// Whether those three are the whole update: SGD, with L2 decay.
-  bool plain_sgd = true;
+  /// What clip_gradients multiplies this step's gradients by. Known at Commit.
+  double clip = 1;
+  /// The solver's settings as it was made with them, or null.
+  std::shared_ptr<const SolverParameter> settings;
 
-  CAFFE_HOST_DEVICE uint64_t batch() const {
+  uint64_t batch() const {
     return static_cast<uint64_t>(iteration) * passes + pass;
   }
 };

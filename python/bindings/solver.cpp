@@ -3,6 +3,7 @@
 
 #include "bindings.hpp"
 #include "caffe/sgd_solvers.hpp"
+#include "caffe/util/snapshot_checks.hpp"
 
 namespace pycaffe {
 namespace {
@@ -144,7 +145,9 @@ void BindSolver(py::module_& module) {
 
   BindType<SGDSolver, Solver>(module, "SGD")
       .def_property_readonly("lr", &SGDSolver::GetLearningRate)
-      .def_property_readonly("_history", &SGDSolver::history);
+      .def_property_readonly("_history", [](SGDSolver& solver) {
+        return caffe::WholeHistory(*solver.net(), solver.history());
+      });
   BindType<caffe::NesterovSolver<float>, SGDSolver>(module, "Nesterov");
   BindType<caffe::AdaGradSolver<float>, SGDSolver>(module, "AdaGrad");
   BindType<caffe::RMSPropSolver<float>, SGDSolver>(module, "RMSProp");

@@ -1,29 +1,62 @@
 #include "caffe/solver_step.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "caffe/common.hpp"
 #include "caffe/util/rng.hpp"
 
 namespace caffe {
 
-uint64_t RunSeed(const SolverParameter& param) {
-  if (param.random_seed() >= 0) return param.random_seed();
-  if (Caffe::solver_count() > 1) return 0;
-  rng_t copy = *caffe_rng();  // The fillers draw what they do in stock Caffe.
-  return copy();
+static bool DrawsItsSeed(const Step& step) {
+  return step.settings->random_seed() < 0 && step.ranks == 1;
 }
 
-Step FirstStep(const SolverParameter& param, uint64_t seed) {
+Step FirstStep(const SolverParameter& param) {
+  REFUSE_IF(param.warmup_iter() < 0)
+      << "warmup_iter is " << param.warmup_iter() << ". Give 0 or more.";
+  REFUSE_IF(param.lr_policy() == "cosine" && param.max_iter() < 1)
+      << "lr_policy \"cosine\" reaches 0 at max_iter. Set max_iter.";
+  // Caffe would find this out in the middle of an update.
+  const string& decay = param.regularization_type();
+  REFUSE_IF(param.weight_decay() && decay != "L1" && decay != "L2")
+      << "regularization_type is '" << decay << "'. Use L1 or L2.";
+
   Step step;
   step.solver = true;
-  step.seed = seed;
+  step.settings = std::make_shared<SolverParameter>(param);
   step.passes = param.iter_size();
   step.rank = Caffe::solver_rank();
   step.ranks = Caffe::solver_count();
   step.rate = param.base_lr();
   step.momentum = param.momentum();
   step.weight_decay = param.weight_decay();
-  step.plain_sgd = param.type() == "SGD" && param.regularization_type() == "L2";
+  rng_t copy = *caffe_rng();  // The fillers draw what they do in stock Caffe.
+  step.seed =
+      DrawsItsSeed(step) ? copy() : std::max<int64_t>(0, param.random_seed());
   return step;
+}
+
+void ResumeSeed(uint64_t seed, Step* step) {
+  if (DrawsItsSeed(*step)) step->seed = seed;
+}
+
+uint64_t LayerKey(const LayerParameter& layer, const Step& step) {
+  // Names may be missing or repeated, so the tops count too.
+  uint64_t key = RandomKey(step.seed, layer.name());
+  for (const string& top : layer.top()) key = RandomKey(key, top);
+  return key;
+}
+
+double WarmUp(const SolverParameter& param, int iteration) {
+  if (iteration >= param.warmup_iter()) return 1;
+  return (iteration + 1.0) / param.warmup_iter();
+}
+
+double Cosine(const SolverParameter& param, int iteration) {
+  const double done = iteration - param.warmup_iter();
+  const int length = std::max(1, param.max_iter() - param.warmup_iter());
+  return (1 + std::cos(M_PI * std::clamp(done / length, 0.0, 1.0))) / 2;
 }
 
 }  // namespace caffe

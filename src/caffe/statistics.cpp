@@ -1,0 +1,66 @@
+#include "caffe/statistics.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "centerloss/step_kernels.hpp"
+
+namespace caffe {
+
+template <typename Dtype>
+void Statistics<Dtype>::Add(Layer<Dtype>& layer) {
+  if (string(layer.type()) != "BatchNorm") return;
+  for (const auto& blob : layer.blobs()) {
+    live_.push_back(blob.get());
+    before_.emplace_back(new Blob<Dtype>);
+  }
+}
+
+template <typename Dtype>
+void Statistics<Dtype>::Copy(bool back) {
+  vector<centerloss::Span<Dtype>> spans;
+  for (size_t i = 0; i < live_.size(); ++i) {
+    Blob<Dtype>*from = live_[i], *to = before_[i].get();
+    if (back) std::swap(from, to);
+    to->ReshapeLike(*from);
+    if (Caffe::mode() == Caffe::CPU) {
+      std::copy_n(from->cpu_data(), from->count(), to->mutable_cpu_data());
+    } else {
+      spans.push_back({from->gpu_data(), to->mutable_gpu_data(), to->count()});
+    }
+  }
+#ifndef CPU_ONLY
+  centerloss::CopyOnGpu(spans);
+#endif
+}
+
+template <typename Dtype>
+void Statistics<Dtype>::Save() {
+  Copy(false);
+  saved_ = true;
+}
+
+template <typename Dtype>
+void Statistics<Dtype>::PutBack() {
+  if (std::exchange(saved_, false)) Copy(true);
+}
+
+template <typename Dtype>
+const Blob<Dtype>& Statistics<Dtype>::Committed(const Blob<Dtype>& blob) const {
+  const size_t i = std::find(live_.begin(), live_.end(), &blob) - live_.begin();
+  return saved_ && i < live_.size() ? *before_[i] : blob;
+}
+
+template <typename Dtype>
+void Statistics<Dtype>::Amend(Layer<Dtype>& layer,
+                              LayerParameter* written) const {
+  for (size_t i = 0; i < layer.blobs().size(); ++i) {
+    const Blob<Dtype>& blob = Committed(*layer.blobs()[i]);
+    if (&blob != layer.blobs()[i].get())
+      blob.ToProto(written->mutable_blobs(i));
+  }
+}
+
+INSTANTIATE_CLASS(Statistics);
+
+}  // namespace caffe

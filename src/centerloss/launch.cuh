@@ -1,0 +1,28 @@
+#ifndef CENTERLOSS_LAUNCH_CUH_
+#define CENTERLOSS_LAUNCH_CUH_
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace centerloss::cuda {
+
+inline void Check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("On the GPU: ") +
+                           cudaGetErrorString(status));
+}
+
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), dim3 blocks, int threads,
+            Arguments... arguments) {
+  cudaLaunchConfig_t config = {};
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace centerloss::cuda
+
+#endif  // CENTERLOSS_LAUNCH_CUH_
