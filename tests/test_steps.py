@@ -172,13 +172,17 @@ def test_schedules_set_the_rate(tmp_path, settings, factors, kind):
     ("settings", "message"),
     [
         ('lr_policy: "cosine"', "Set max_iter"),
-        ("warmup_iter: -1", "warmup_iter is -1"),
+        ('lr_policy: "fixed" warmup_iter: -1', "warmup_iter is -1"),
+        ('lr_policy: "step"', "needs a stepsize"),
+        ('lr_policy: "Cosine"', "lr_policy is 'Cosine'. Use fixed"),
+        ("test_iter: 1", "no test_interval"),
+        ("test_iter: -1 test_interval: 1", "test_iter is -1"),
         ('regularization_type: "l2"', "Use L1 or L2"),
     ],
 )
-def test_impossible_settings_are_refused_first(tmp_path, settings, message):
+def test_impossible_settings_are_refused(tmp_path, settings, message):
     with pytest.raises(caffe.Error, match=message):
-        scheduled(tmp_path, settings)
+        scheduled(tmp_path, settings).step(1)
 
 
 def masks(folder, rows, extra="", seed=7):

@@ -17,6 +17,9 @@ void ResumeSeed(uint64_t seed, Step* step);
 /// A key for one layer's draws.
 uint64_t LayerKey(const LayerParameter& layer, const Step& step);
 
+/// Refuses a schedule that gives no rate. A solver that never steps needs none.
+void CheckSchedule(const SolverParameter& param);
+
 /// The factors of base_lr that the warm-up and the cosine policy give.
 double WarmUp(const SolverParameter& param, int iteration);
 double Cosine(const SolverParameter& param, int iteration);

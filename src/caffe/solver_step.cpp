@@ -13,10 +13,14 @@ static bool DrawsItsSeed(const Step& step) {
 }
 
 Step FirstStep(const SolverParameter& param) {
-  REFUSE_IF(param.warmup_iter() < 0)
-      << "warmup_iter is " << param.warmup_iter() << ". Give 0 or more.";
-  REFUSE_IF(param.lr_policy() == "cosine" && param.max_iter() < 1)
-      << "lr_policy \"cosine\" reaches 0 at max_iter. Set max_iter.";
+  REFUSE_IF(param.test_iter_size() && param.test_interval() < 1)
+      << "The solver has test_iter but no test_interval. Give the iterations "
+      << "between tests, or remove test_iter.";
+  for (const int batches : param.test_iter()) {
+    // 0 is a common way to turn a test off, but has no mean loss.
+    REFUSE_IF(batches < (param.test_compute_loss() ? 1 : 0))
+        << "test_iter is " << batches << ". Give the batches in one test.";
+  }
   // Caffe would find this out in the middle of an update.
   const string& decay = param.regularization_type();
   REFUSE_IF(param.weight_decay() && decay != "L1" && decay != "L2")
@@ -46,6 +50,25 @@ uint64_t LayerKey(const LayerParameter& layer, const Step& step) {
   uint64_t key = RandomKey(step.seed, layer.name());
   for (const string& top : layer.top()) key = RandomKey(key, top);
   return key;
+}
+
+void CheckSchedule(const SolverParameter& param) {
+  const string& policy = param.lr_policy();
+  const auto is = [&](auto... names) { return ((policy == names) || ...); };
+  REFUSE_IF(!is("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid",
+                "cosine"))
+      << "lr_policy is '" << policy << "'. Use fixed, step, exp, inv, "
+      << "multistep, poly, sigmoid or cosine.";
+  REFUSE_IF(!param.has_base_lr())
+      << "The solver has no base_lr, so no weight would learn. Set it.";
+  REFUSE_IF(is("step", "sigmoid") && param.stepsize() < 1)
+      << "lr_policy '" << policy << "' needs a stepsize of 1 or more.";
+  REFUSE_IF(is("poly", "cosine") && param.max_iter() < 1)
+      << "lr_policy '" << policy << "' reaches 0 at max_iter. Set max_iter.";
+  REFUSE_IF(!is("fixed", "poly", "cosine") && param.gamma() < 0)
+      << "gamma is " << param.gamma() << ". Give 0 or more.";
+  REFUSE_IF(param.warmup_iter() < 0)
+      << "warmup_iter is " << param.warmup_iter() << ". Give 0 or more.";
 }
 
 double WarmUp(const SolverParameter& param, int iteration) {

@@ -7,9 +7,8 @@
 
 namespace caffe {
 
-CAFFE_SIMD_CLONES static void DrawMaskPiece(centerloss::DropoutMask mask,
-                                            int64_t start, int size,
-                                            unsigned* out) {
+CAFFE_SIMD_CLONES void DrawMaskPiece(centerloss::DropoutMask mask,
+                                     int64_t start, int size, unsigned* out) {
 #pragma omp simd
   for (int64_t i = start; i < start + size; ++i) out[i] = mask.Keeps(i);
 }
