@@ -108,7 +108,9 @@ inline int atomicAdd(int* total, int value) {
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+using cudaStream_t = void*;
 struct cudaLaunchConfig_t {
+  cudaStream_t stream;
   dim3 gridDim, blockDim;
 };
 
