@@ -1,9 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
 project(caffe-center-loss VERSION 0.1.0 LANGUAGES C CXX)
 
-set(CAFFE_GPU AUTO CACHE STRING "ON, OFF, or AUTO: on with a card and nvcc")
+set(CAFFE_GPU AUTO CACHE STRING "ON, OFF, or AUTO: on with a card and an nvcc that suits it")
 option(CAFFE_PYTHON "Build pycaffe where pybind11 is found" ON)
-option(CAFFE_TESTS "Add the C++ tests and the layer benchmark as targets" OFF)
+option(CAFFE_TESTS "Add the C++ tests and the benchmarks as targets" OFF)
 option(CAFFE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -1,39 +1,46 @@
 # Decides on the GPU build, sets WITH_GPU and finds NVIDIA's libraries.
-find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDACXX /usr/local/cuda/bin)
-execute_process(COMMAND nvidia-smi -L OUTPUT_VARIABLE cards ERROR_QUIET)
-set(WITH_GPU ${CAFFE_GPU})
-if(CAFFE_GPU STREQUAL "AUTO")
-  set(WITH_GPU OFF)
-  if(CMAKE_CUDA_COMPILER AND cards MATCHES "GPU 0")
-    set(WITH_GPU ON)
-  endif()
-endif()
-message(STATUS "GPU build: ${WITH_GPU}")
 
-macro(enable_cuda)
-  # nvcc finds its headers beside its real path, not beside a link to it.
-  file(REAL_PATH ${CMAKE_CUDA_COMPILER} CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    if(cards MATCHES "GPU 0")
-      set(CMAKE_CUDA_ARCHITECTURES native)
-    else()
-      set(CMAKE_CUDA_ARCHITECTURES 80)  # With PTX, so newer cards run it too.
-    endif()
+# Sets `cuda` if there is an nvcc that suits, and `why_not` if there is a reason.
+macro(enable_cuda mode)
+  set(given)
+  if(CMAKE_CUDA_COMPILER)
+    set(given CUDACXX=${CMAKE_CUDA_COMPILER})
   endif()
-  set(CMAKE_CUDA_STANDARD 17)
-  enable_language(CUDA)
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env ${given}
+      sh ${PROJECT_SOURCE_DIR}/cmake/choose_gpu.sh ${mode}
+    OUTPUT_VARIABLE cuda ERROR_VARIABLE why_not)
+  if(cuda MATCHES "^[0-9]+ ([^ ]+) (.*)\n")
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
+      set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1})
+    endif()
+    # nvcc finds its headers beside its real path, not beside a link to it.
+    file(REAL_PATH ${CMAKE_MATCH_2} CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_STANDARD 17)
+    enable_language(CUDA)
+  endif()
 endmacro()
 
+set(WITH_GPU OFF)
+if(CAFFE_GPU STREQUAL "AUTO")
+  enable_cuda(AUTO)
+  if(why_not)
+    message(WARNING ${why_not})
+  endif()
+elseif(CAFFE_GPU)
+  enable_cuda(ON)
+  if(NOT cuda)
+    message(FATAL_ERROR ${why_not})
+  endif()
+endif()
+if(cuda)
+  set(WITH_GPU ON)
+endif()
+message(STATUS "GPU build: ${WITH_GPU}")
 if(NOT WITH_GPU)
   target_compile_definitions(caffe_dependencies INTERFACE CPU_ONLY)
   return()
 endif()
-if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "The GPU build needs nvcc. Put CUDA 12 or 13 on the "
-    "PATH, or build for the CPU with CAFFE_GPU=OFF.")
-endif()
-enable_cuda()
-find_package(CUDAToolkit 12 REQUIRED)
+find_package(CUDAToolkit REQUIRED)
 
 if(NOT NVIDIA_WHEELS)
   find_package(Python 3.11 QUIET COMPONENTS Interpreter)
@@ -44,17 +51,17 @@ set(nvidia_include ${PROJECT_BINARY_DIR}/nvidia-include)
 file(MAKE_DIRECTORY ${nvidia_include})
 target_include_directories(caffe_dependencies SYSTEM INTERFACE ${nvidia_include})
 
+string(CONCAT get_wheels "Install NVIDIA's wheels:\n"
+  "  pip install -r packages/cuda${CUDAToolkit_VERSION_MAJOR}.txt\n"
+  "Or build for the CPU with CAFFE_GPU=OFF.")
+
 # Wheels hold only versioned library names, such as libcudnn.so.9.
-function(use_nvidia_library name header version)
-  set(roots ${CUDAToolkit_TARGET_DIR} ${wheels})
+function(use_nvidia_library name header version roots)
   find_path(INCLUDE_${name} ${header} HINTS ${roots} PATH_SUFFIXES include)
   find_library(LIBRARY_${name} NAMES lib${name}.so.${version} ${name}
     HINTS ${roots} PATH_SUFFIXES lib lib64)
   if(NOT INCLUDE_${name} OR NOT LIBRARY_${name})
-    message(FATAL_ERROR "The GPU build needs ${name}, from the CUDA toolkit or "
-      "from NVIDIA's wheels:\n  pip install -r "
-      "packages/cuda${CUDAToolkit_VERSION_MAJOR}.txt\n"
-      "Or build for the CPU with CAFFE_GPU=OFF.")
+    message(FATAL_ERROR "The GPU build needs ${name}. ${get_wheels}")
   endif()
   # Beside them a wheel may keep another CUDA version's runtime headers.
   file(GLOB headers ${INCLUDE_${name}}/${name}*.h)
@@ -67,10 +74,24 @@ function(use_nvidia_library name header version)
   get_filename_component(folder ${LIBRARY_${name}} DIRECTORY)
   set(CMAKE_INSTALL_RPATH ${CMAKE_INSTALL_RPATH} ${folder} PARENT_SCOPE)
 endfunction()
-use_nvidia_library(cublas cublas_v2.h ${CUDAToolkit_VERSION_MAJOR})
-use_nvidia_library(curand curand.h 10)
-use_nvidia_library(cudnn cudnn.h 9)
-use_nvidia_library(nccl nccl.h 2)
+set(toolkit_first ${CUDAToolkit_TARGET_DIR} ${wheels})
+use_nvidia_library(cublas cublas_v2.h ${CUDAToolkit_VERSION_MAJOR}
+  "${toolkit_first}")
+use_nvidia_library(curand curand.h 10 "${toolkit_first}")
+use_nvidia_library(nccl nccl.h 2 "${toolkit_first}")
+# The wheel's version is the one that we chose for the cards.
+use_nvidia_library(cudnn cudnn.h 9 "${wheels};${CUDAToolkit_TARGET_DIR}")
+
+file(READ ${nvidia_include}/cudnn_version.h version)
+string(REGEX MATCH "CUDNN_MINOR ([0-9]+)" version "${version}")
+if(CMAKE_MATCH_1 GREATER 10 AND
+    CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)([56][0-9]|7[02])(-|;|$)")
+  set(found ${LIBRARY_cudnn})
+  unset(INCLUDE_cudnn CACHE)
+  unset(LIBRARY_cudnn CACHE)
+  message(FATAL_ERROR "${found} is cuDNN 9.11 or later, which does not run on "
+    "the V100, P100, GTX 10xx or older cards. ${get_wheels}")
+endif()
 
 # One runtime for the library, the extension module and the tools.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)

@@ -49,5 +49,6 @@ function(batch_sources name size)
 endfunction()
 batch_sources(caffe 32 ${theirs})
 batch_sources(ours 32 ${ours})
-set_source_files_properties(${kernels} PROPERTIES
-  COMPILE_OPTIONS $<$<COMPILE_LANGUAGE:CXX>:-Wall$<SEMICOLON>-Wextra>)
+# Loops with a square root or a choice vectorize only with the last two.
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-fno-trapping-math>")

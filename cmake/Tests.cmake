@@ -1,5 +1,5 @@
 # Targets that are built only when asked for: our C++ tests, Caffe's own, the
-# layer benchmark, and a compile of the CUDA kernels that needs no GPU library.
+# benchmarks, and a compile of the CUDA kernels that needs no GPU library.
 find_package(GTest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
@@ -26,17 +26,29 @@ add_executable(caffe_tests EXCLUDE_FROM_ALL ${sources}
 target_include_directories(caffe_tests PRIVATE ${CAFFE_ROOT}/src)
 target_link_libraries(caffe_tests PRIVATE caffe)
 target_compile_options(caffe_tests PRIVATE -O0 -w)
+set_target_properties(caffe_tests PROPERTIES UNITY_BUILD ON
+  UNITY_BUILD_BATCH_SIZE 20)
+set_source_files_properties(${CAFFE_ROOT}/src/gtest/gtest-all.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(caffe_tests PRIVATE GTEST_HAS_TR1_TUPLE=0)
 
-add_library(layer_step MODULE EXCLUDE_FROM_ALL benchmarks/layer_step.cpp)
-target_link_libraries(layer_step PRIVATE caffe)
+add_custom_target(benchmarks)
+file(GLOB sources CONFIGURE_DEPENDS benchmarks/*.cpp)
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_library(${name} MODULE EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE caffe)
+  add_dependencies(benchmarks ${name})
+endforeach()
 
-if(CMAKE_CUDA_COMPILER)
-  enable_cuda()
+if(NOT WITH_GPU)
+  enable_cuda(ON)
+endif()
+if(cuda)
   file(GLOB sources CONFIGURE_DEPENDS src/centerloss/*.cu)
   add_library(cuda_kernels OBJECT EXCLUDE_FROM_ALL ${sources})
   target_include_directories(cuda_kernels PRIVATE include)
 else()
   add_custom_target(cuda_kernels COMMAND ${CMAKE_COMMAND} -E echo
-    "SKIPPED: there is no nvcc to compile the CUDA kernels")
+    "SKIPPED: there is no suitable nvcc to compile the CUDA kernels")
 endif()
