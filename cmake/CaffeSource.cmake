@@ -1,33 +1,50 @@
 # Obtains Caffe and leaves it, patched, in CAFFE_ROOT.
 set(CAFFE_SOURCE "$ENV{CAFFE_SOURCE}" CACHE PATH
-  "A tarball or checkout of BVLC Caffe; empty for Debian's source package")
+  "A tarball or checkout of BVLC Caffe; empty to download it")
 if(NOT "$ENV{CAFFE_SOURCE}" STREQUAL "")
   set(CAFFE_SOURCE "$ENV{CAFFE_SOURCE}")
 endif()
 set(CAFFE_ROOT ${PROJECT_BINARY_DIR}/caffe-source)
+set(CAFFE_REPOSITORY https://github.com/BVLC/caffe.git CACHE STRING
+  "Where Caffe comes from when apt does not have it")
+set(CAFFE_COMMIT 99bd99795dcdf0b1d3086a8d67ab1782a8a08383 CACHE STRING
+  "The full hash of the commit to take from there")
+# Of Debian's archive of that commit.
 set(CAFFE_SHA256
   e0eb3f06794f7402c77b7dec8e8480273ee1a1bb192e9122b621a69d4147ad0c)
 string(CONCAT remedy "Set CAFFE_SOURCE to a tarball or an unchanged checkout "
   "of BVLC Caffe's master branch (commit 99bd997 or later), and build again.")
 
-function(download_caffe tarball)
-  if(NOT EXISTS ${tarball})
-    message(STATUS "Downloading Debian's source package of Caffe")
-    set(scratch ${PROJECT_BINARY_DIR}/apt)
+# Sets `source` to an archive of CAFFE_COMMIT: Debian's, or else upstream's.
+function(download_caffe)
+  set(debian ${PROJECT_BINARY_DIR}/caffe.tar.gz)
+  set(upstream ${PROJECT_BINARY_DIR}/caffe-${CAFFE_COMMIT}.tar)
+  if(NOT EXISTS ${debian} AND NOT EXISTS ${upstream})
+    message(STATUS "Downloading Caffe")
+    set(scratch ${PROJECT_BINARY_DIR}/download)
+    file(REMOVE_RECURSE ${scratch})
     file(MAKE_DIRECTORY ${scratch})
     execute_process(COMMAND sh ${CMAKE_CURRENT_LIST_DIR}/fetch_caffe.sh
-      WORKING_DIRECTORY ${scratch} OUTPUT_VARIABLE log ERROR_VARIABLE log)
+        ${debian} ${upstream} ${CAFFE_REPOSITORY} ${CAFFE_COMMIT}
+      WORKING_DIRECTORY ${scratch}
+      RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
     file(REMOVE_RECURSE ${scratch})
-    if(NOT EXISTS ${tarball})
+    if(failed)
       message(FATAL_ERROR "apt could not get Debian 11's source package "
-        "`caffe`. ${remedy}\n${log}")
+        "`caffe`, nor git commit ${CAFFE_COMMIT} of ${CAFFE_REPOSITORY}. "
+        "${remedy}\n${log}")
     endif()
   endif()
-  file(SHA256 ${tarball} found)
+  if(EXISTS ${upstream})
+    set(source ${upstream} PARENT_SCOPE)
+    return()
+  endif()
+  file(SHA256 ${debian} found)
   if(NOT found STREQUAL CAFFE_SHA256)
-    message(FATAL_ERROR "${tarball} has SHA-256 ${found}, not ${CAFFE_SHA256}. "
+    message(FATAL_ERROR "${debian} has SHA-256 ${found}, not ${CAFFE_SHA256}. "
       "Delete it to download it again. Or: ${remedy}")
   endif()
+  set(source ${debian} PARENT_SCOPE)
 endfunction()
 
 function(patch_caffe source patches)
@@ -83,9 +100,9 @@ if(CAFFE_SOURCE)
     message(FATAL_ERROR "${source} does not exist. ${remedy}")
   endif()
 else()
-  set(source ${PROJECT_BINARY_DIR}/caffe.tar.gz)
-  download_caffe(${source})
+  download_caffe()
 endif()
+set(CAFFE_ORIGINAL ${source} CACHE INTERNAL "For the tests of this file")
 file(GLOB patches CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/patches/*.patch)
 file(GLOB protos CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/proto/*.proto)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
