@@ -5,16 +5,18 @@ CAFFE_GPU ?= AUTO
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/local/cuda/bin
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
-CUDA := $(shell PATH="$(PATH)" nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\).*/\1/p')
-ifeq ($(CAFFE_GPU),AUTO)
-  override CAFFE_GPU := $(if $(and $(CUDA),$(shell nvidia-smi -L 2>/dev/null | grep '^GPU')),ON,OFF)
-endif
-ifeq ($(filter ON OFF,$(CAFFE_GPU)),)
+ifeq ($(filter ON OFF AUTO,$(CAFFE_GPU)),)
   $(error CAFFE_GPU is "$(CAFFE_GPU)". Give ON, OFF or AUTO)
+else ifneq ($(CAFFE_GPU),OFF)
+  # CUDA's major version, or nothing for the CPU build.
+  CUDA := $(firstword $(shell CUDAARCHS="$(CUDAARCHS)" CUDACXX="$(CUDACXX)" \
+    CUDAHOSTCXX="$(CUDAHOSTCXX)" sh cmake/choose_gpu.sh $(CAFFE_GPU)))
+  $(if $(filter 0,$(.SHELLSTATUS)),,$(error No GPU build))
 endif
+override CAFFE_GPU := $(if $(CUDA),ON,OFF)
 export CAFFE_GPU
-GPU := $(filter ON,$(CAFFE_GPU))
-BUILD := build/$(if $(GPU),gpu,cpu)
+BUILD := build/$(if $(CUDA),gpu,cpu)
+TOOLS := .venv/tools$(if $(shell sh packages/conda_prefix.sh),-conda)
 
 # Folders count too, so that removing a file is a change.
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include patches proto \
@@ -22,18 +24,22 @@ SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include patches prot
 CXX_FILES := $(shell find benchmarks include python src tests -name '*.[ch]pp' \
   -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: install demo test lint test-caffe test-sanitized benchmark \
-  packages-build packages-test
+.PHONY: install demo wheel test lint test-caffe test-sanitized test-sanitized-gpu \
+  test-systems benchmark packages-build packages-test usable
 .NOTPARALLEL:
 
 install: .venv/installed-examples-$(CAFFE_GPU)
 
 demo: install
-	centerloss compare --out demo $(if $(GPU),--gpu)
+	centerloss compare --out demo $(if $(CUDA),--gpu)
+
+wheel:
+	version=$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') && \
+	  sh packages/wheel.sh $$version $(CUDA)
 
 test: lint $(BUILD)/tests-configured
 	cmake --build $(BUILD) --target all unit_tests emulated_cuda_tests \
-	  cuda_kernels layer_step
+	  cuda_kernels benchmarks
 	$(BUILD)/unit_tests --gtest_brief=1
 	$(BUILD)/emulated_cuda_tests --gtest_brief=1
 	CAFFE_BUILD=$(BUILD) pytest
@@ -42,40 +48,63 @@ lint: .venv/installed-test-$(CAFFE_GPU)
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
-	mypy python/centerloss python/pycaffe
+	mypy packages python/centerloss python/pycaffe
 
-# Caffe's own C++ tests. Run them when a patch or an engine changes.
 test-caffe: $(BUILD)/tests-configured
 	cmake --build $(BUILD) --target caffe_tests
-	cd $(BUILD)/caffe-source && GLOG_minloglevel=2 ../caffe_tests \
-	  $(if $(GPU),,--gtest_filter='-*GPU*')
+	sh tests/caffe_suite.sh $(BUILD) $(if $(CUDA),,--gtest_filter='-*GPU*')
 
-test-sanitized: .venv/tools | packages-test
+test-sanitized: $(TOOLS) | packages-test
 	cmake -B build/sanitized -G Ninja -DCAFFE_SANITIZE=ON -DCAFFE_TESTS=ON \
 	  -DCAFFE_PYTHON=OFF -DCAFFE_GPU=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	cmake --build build/sanitized --target unit_tests
 	build/sanitized/unit_tests --gtest_brief=1
 
-benchmark: $(BUILD)/tests-configured
-	cmake --build $(BUILD) --target layer_step
-	python benchmarks/layer_step.py $(BUILD)/liblayer_step.so $(if $(GPU),--gpu)
+test-sanitized-gpu: $(BUILD)/tests-configured
+	$(if $(CUDA),,$(error This needs the GPU build and a card))
+	cmake --build $(BUILD) --target unit_tests
+	for tool in memcheck racecheck; do compute-sanitizer --tool $$tool \
+	  --error-exitcode 1 $(BUILD)/unit_tests --gtest_brief=1 || exit; done
+
+test-systems:
+	sh packages/install.sh packages/systems.txt
+	bash tests/systems.sh $(SYSTEMS)
+
+benchmark: ARGS = $(BUILD)/liblayer_step.so $(if $(CUDA),--gpu)
+benchmark: benchmark-layer_step
+
+benchmark-%: $(BUILD)/tests-configured
+	cmake --build $(BUILD) --target benchmarks
+	CAFFE_BUILD=$(BUILD) python benchmarks/$*.py $(ARGS)
 
 packages-build packages-test: packages-%:
 	@sh packages/install.sh packages/$*.txt
 
-.venv/tools: | packages-build
+# Comes before sudo does. Where there is no Python yet, apt will bring it.
+usable:
+	@if [ -e .venv/bin/caffe -a -n "$(filter-out $(TOOLS),$(wildcard .venv/tools*))" ]; then \
+	  echo ".venv holds a build made $(if $(filter %-conda,$(TOOLS)),without,with) the" \
+	    "conda environment. Go back to that, or delete .venv."; \
+	  exit 1; fi
+	@if command -v $(PYTHON) >/dev/null && \
+	  ! $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then \
+	  echo "The build needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) -V)."; \
+	  cat packages/remedy.txt; exit 1; fi
+
+# An attempt that failed with other libraries leaves nothing behind.
+$(TOOLS): | usable packages-build
+	rm -rf $(if $(wildcard .venv/tools*),.venv) build/cpu build/gpu build/sanitized
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --upgrade pip cmake ninja pybind11 scikit-build-core
+	.venv/bin/pip install --quiet --upgrade pip -r packages/tools.txt
 	touch $@
 
-.venv/nvidia: .venv/tools
-	$(if $(CUDA),,$(error The GPU build needs nvcc, from CUDA 12 or 13, on the PATH))
+.venv/nvidia-$(CUDA): $(TOOLS) $(wildcard packages/cuda$(CUDA).txt)
 	.venv/bin/pip install --quiet -r packages/cuda$(CUDA).txt
 	touch $@
 
 .venv/installed-test-$(CAFFE_GPU): | packages-test
 .venv/installed-examples-$(CAFFE_GPU) .venv/installed-test-$(CAFFE_GPU): \
-  .venv/installed-%-$(CAFFE_GPU): .venv/tools $(if $(GPU),.venv/nvidia) $(SOURCES)
+  .venv/installed-%-$(CAFFE_GPU): $(TOOLS) $(if $(CUDA),.venv/nvidia-$(CUDA)) $(SOURCES)
 	@echo "Building Caffe (GPU: $(CAFFE_GPU)). The first time takes a few minutes."
 	rm -f .venv/installed-*
 	.venv/bin/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) ".[$*]"

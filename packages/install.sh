@@ -1,10 +1,9 @@
 #!/bin/sh
 # Installs those Debian packages in the given list that are missing.
 set -eu
-if ! command -v apt-get >/dev/null; then
-  echo "There is no apt here. Install your system's counterparts of $1 yourself."
-  exit 0
-fi
+here=$(dirname "$0")
+# Without apt, the build's own checks name what is missing.
+[ -z "$(sh "$here/conda_prefix.sh")" ] && command -v apt-get >/dev/null || exit 0
 missing=
 for package in $(cat "$1"); do
   dpkg-query --show --showformat='${Status}\n' "$package" 2>/dev/null |
@@ -16,6 +15,9 @@ echo "Installing system packages:$missing"
 sudo=
 [ "$(id -u)" = 0 ] || sudo=sudo
 # One broken third-party source need not stop packages that come from Debian.
-$sudo apt-get update -qq || true
-$sudo env DEBIAN_FRONTEND=noninteractive \
-  apt-get install -qq --no-install-recommends $missing >/dev/null
+$sudo sh -c "apt-get update -qq; DEBIAN_FRONTEND=noninteractive \
+  apt-get install -qq --no-install-recommends $missing >/dev/null" || {
+  echo "They could not be installed."
+  cat "$here/remedy.txt"
+  exit 1
+}
