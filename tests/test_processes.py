@@ -16,6 +16,8 @@ from rig import (
     write_solver,
 )
 
+import caffe
+
 FORK = """if True:
     import os, sys, numpy, caffe
     solver = caffe.get_solver(sys.argv[1])
@@ -79,6 +81,18 @@ def test_caffe_train_ends_beside_a_loader(tmp_path, worker, forward, status):
     result = run_caffe("train", "-solver", solver, env=os.environ | path)
     assert result.returncode == status
     assert (tmp_path / "run_iter_2.solverstate").exists() == (status == 0)
+
+
+def test_second_solver_onto_the_same_snapshots_is_refused(tmp_path):
+    path = write_solver(tmp_path, inputs() + center_loss(), "max_iter: 1")
+    solver, second = caffe.get_solver(path), []
+    solver.add_callback(
+        lambda: second.append(run_caffe("train", "-solver", path)), lambda: None
+    )
+    solver.solve()
+    assert "Another process is training" in second[0].stderr
+    run_caffe("train", "-solver", path, check=True)
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_torchruns_copies_are_refused(tmp_path):

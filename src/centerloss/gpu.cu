@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <cub/device/device_radix_sort.cuh>
-#include <stdexcept>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "centerloss/gpu.hpp"
 #include "gpu_kernels.cuh"
+#include "launch.cuh"
 
 namespace centerloss {
 namespace {
@@ -17,12 +16,8 @@ constexpr int kMaxBlocks = 1024;
 // Up to here the quadratic sort's one launch beats the radix sort's several.
 constexpr int kSmallBatch = 4096;
 
-void Check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next kernel would be blamed.
-  throw std::runtime_error(std::string("CenterLoss on the GPU: ") +
-                           cudaGetErrorString(status));
-}
+using cuda::Check;
+using cuda::Launch;
 
 int DivideUp(int64_t items, int size) { return (items + size - 1) / size; }
 
@@ -32,15 +27,6 @@ int BlocksForWarps(int rows) {
 
 int ThreadsForColumns(int dim, int most) {
   return std::min(DivideUp(dim, kWarp) * kWarp, most);
-}
-
-template <typename... Parameters, typename... Arguments>
-void Launch(void (*kernel)(Parameters...), dim3 blocks, int threads,
-            Arguments... arguments) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 /// Device memory that only grows, so a steady batch size allocates nothing.

@@ -10,6 +10,7 @@ namespace centerloss::cuda {
 
 inline void Check(cudaError_t status) {
   if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next kernel would be blamed.
   throw std::runtime_error(std::string("On the GPU: ") +
                            cudaGetErrorString(status));
 }
