@@ -1,10 +1,7 @@
 # Adds the fast engines for Caffe's stock layers to libcaffe.
 find_path(DNNL_INCLUDE dnnl.hpp)
 find_library(LIBRARY_dnnl dnnl)
-if(NOT DNNL_INCLUDE OR NOT LIBRARY_dnnl)
-  message(FATAL_ERROR "oneDNN is missing. On Debian, run\n"
-    "  sudo apt-get install --no-install-recommends libdnnl-dev")
-endif()
+require(oneDNN DNNL_INCLUDE AND LIBRARY_dnnl)
 target_include_directories(caffe SYSTEM PRIVATE ${DNNL_INCLUDE})
 target_link_libraries(caffe PRIVATE ${LIBRARY_dnnl})
 

@@ -85,7 +85,6 @@ bool UpdateFused(SGDSolver<float>& solver, float rate) {
     return false;
   }
   Net<float>& net = *solver.net();
-  for (LayerState* state : net.states()) state->Commit();
   std::vector<SgdUpdate> updates;
   for (size_t i = 0; i < net.learnable_params().size(); ++i) {
     Blob<float>& blob = *net.learnable_params()[i];
