@@ -215,6 +215,19 @@ def test_dropout_under_iter_size_is_that_of_one_batch(tmp_path):
     assert np.array_equal(masks(tmp_path, 2, "iter_size: 3"), masks(tmp_path, 6))
 
 
+def test_dropout_across_ranks_is_that_of_one_batch(tmp_path):
+    shares = []
+    caffe.set_solver_count(2)
+    try:
+        for rank in range(2):
+            caffe.set_solver_rank(rank)
+            shares.append(masks(tmp_path, 3))
+    finally:
+        caffe.set_solver_count(1)
+        caffe.set_solver_rank(0)
+    assert np.array_equal(np.concatenate(shares, axis=-1), masks(tmp_path, 6))
+
+
 @pytest.mark.parametrize("solved", [False, True], ids=["no solver", "solver's net"])
 @pytest.mark.parametrize("start", [None, "drop"])
 def test_passes_by_hand_draw_anew(tmp_path, solved, start):
