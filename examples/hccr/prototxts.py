@@ -5,7 +5,7 @@ from pathlib import Path
 from google.protobuf import text_format
 
 import centerloss
-from centerloss.data.gnt import FORMAT, gb2312_level1
+from centerloss.data.readers.gnt import FORMAT, gb2312_level1
 
 HEADER = "# Written by prototxts.py. See README.md before training with it.\n"
 

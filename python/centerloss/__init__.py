@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from centerloss.data.dataset import Dataset as Dataset
-    from centerloss.data.mnist import download_mnist as download_mnist
+    from centerloss.data.readers.mnist import download_mnist as download_mnist
     from centerloss.errors import Error as Error
     from centerloss.metrics.centers import Centers as Centers
     from centerloss.nets.builder import build_prototxts as build_prototxts
@@ -37,7 +37,7 @@ _HOMES = {
     "compare": "workflows.comparison",
     "convert": "workflows.conversion",
     "convert_digits": "workflows.conversion",
-    "download_mnist": "data.mnist",
+    "download_mnist": "data.readers.mnist",
     "evaluate": "workflows.evaluation",
     "train": "workflows.training",
 }

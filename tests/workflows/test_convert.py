@@ -50,15 +50,11 @@ def test_folders_become_shuffled_datums_in_caffes_layout(tmp_path):
     mean = pixels.mean(axis=(0, 2))
     np.testing.assert_allclose(dataset.mean, mean)
     assert dataset.std == pytest.approx((pixels - mean[:, None]).std())
-    assert {p.name for p in dataset.path.iterdir()} == {
-        "data.mdb",
-        "lock.mdb",
-        "dataset.json",
-    }
+    assert np.load(dataset.path / "labels.npy").tolist() == [d.label for d in records]
 
 
 def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_BATCH_BYTES", 3000)
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 3000)
     monkeypatch.setattr(batches, "_START_SECONDS", 0)
 
     def order(name, **options):
@@ -150,11 +146,6 @@ def test_rotation_alpha_and_depth_give_the_plain_image():
         encoded(Image.fromarray(grey).convert("P"), "GIF"),
     ):
         np.testing.assert_allclose(load(variant)[0].astype(int), grey, atol=1)
-
-
-def test_deep_images_that_use_part_of_their_range_keep_their_detail():
-    twelve_bit = Image.fromarray(np.array([[0, 1000, 4095]], np.uint16))
-    assert len(set(ImageFormat(1, 1, 3).load(encoded(twelve_bit)).ravel())) == 3
 
 
 def test_crop_keeps_the_middle():
@@ -288,9 +279,8 @@ def test_like_takes_the_format_and_class_list(data, photos, tmp_path):
     source = write_folders(tmp_path / "in", [3, 5, 40], range(2), size=32)
     train = centerloss.Dataset.open(data / "train")
     test = centerloss.convert(source, tmp_path / "test", like=data)["all"]
-    assert (test.classes, test.format) == (train.classes, train.format)
-    assert sorted(d.label for d in datums(test.path)) == [3, 3, 5, 5]
-    assert sum(test.skipped.values()) == 2
+    assert (test.classes, test.format) == ([*train.classes, "c40"], train.format)
+    assert sorted(d.label for d in datums(test.path)) == [3, 3, 5, 5, 7, 7]
     new = centerloss.convert(photos / "new", tmp_path / "new", like=data)["all"]
     assert len(new) == 48 and new.classes[0] == "c10"
 
@@ -308,7 +298,7 @@ def test_hold_out_divides_without_loss_or_overlap(photos, tmp_path, by, shared):
 
 def test_train_and_test_folders_never_become_classes(photos, tmp_path):
     source = shutil.copytree(photos / "known", tmp_path / "in")
-    (source / "docs").mkdir()
+    write_folders(source / "extra", [0], [0])
     with pytest.raises(Error, match="training and test folders"):
         centerloss.convert(source, tmp_path / "out")
     vehicles = write_folders(tmp_path / "vehicles", range(2), range(2))
@@ -333,6 +323,6 @@ def test_an_lmdb_from_caffes_own_tool_is_read(tmp_path):
 
 def test_a_newer_format_version_is_refused(data, tmp_path):
     path = shutil.copytree(data / "test", tmp_path / "test") / "dataset.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
     with pytest.raises(Error, match="upgrade"):
         centerloss.Dataset.open(path.parent)

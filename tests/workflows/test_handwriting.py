@@ -12,7 +12,8 @@ from workflow_samples import TINY, contents, gnt_record, run_cli
 
 import centerloss
 from centerloss import Error
-from centerloss.data import gnt
+from centerloss.data.opening import open_data
+from centerloss.data.readers import gnt
 from centerloss.plots.figure import fonts_for
 from centerloss.plots.scores import draw_confusions
 
@@ -31,9 +32,9 @@ def zipped(members):
 
 def test_a_record_written_out_by_hand():
     record = bytes.fromhex("10000000 b0a1 0300 0200 010203040506")
-    (sample,) = gnt.read_records(io.BytesIO(record), "x")
-    assert sample.label == "啊"
-    assert sample.image.tolist() == [[[1, 2, 3], [4, 5, 6]]]
+    ((character, record),) = gnt.read_records(io.BytesIO(record), "x")
+    assert character == "啊"
+    assert record.values.tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_level_1_is_the_3755_characters():
@@ -71,7 +72,7 @@ def test_level_1_empty_records_and_the_test_sets_class_list(tmp_path):
     assert train.classes == ["啊", "座"]
     assert train.skipped == {"empty records": 2, "samples outside GB2312 level 1": 2}
     test = centerloss.convert(tmp_path / "b.gnt", tmp_path / "b", like=train)["all"]
-    assert (test.classes, test.counts) == (["啊", "座"], [0, 1])
+    assert (test.classes, test.counts) == (["啊", "座", "/", "丂"], [0, 1, 1, 1])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_level_1_empty_records_and_the_test_sets_class_list(tmp_path):
         ("a.gnt", RECORDS[0] + b"\x17" + RECORDS[1][1:], "offset 22: .*23 bytes"),
         ("a.gnt", RECORDS[0].replace(b"\xb0\xa1", b"\xff\xff"), "ff ff is not"),
         ("a.gnt", b"", "offset 0: .*cut off"),
-        ("a.zip", zipped({"w/1.gnt": RECORDS[0][:-1]}), "a.zip: w/1.gnt, offset 0"),
+        ("a.zip", zipped({"w/1.gnt": RECORDS[0][:-1]}), "a.zip/w/1.gnt, offset 0"),
         ("a.zip", zipped({"1.gnt": RECORDS[0]})[:-9], "a.zip is cut off"),
         ("a.zip", zipped({"HWDB1.1trn_gnt.alz": b"ALZ"}), "unalz"),
         ("a.zip", zipped({"1001.mpf": b"x"}), "features"),
@@ -123,8 +124,8 @@ def test_fuzzed_streams_give_their_exact_samples_or_an_error(content):
     except Error as error:
         assert str(error).startswith("f.gnt, offset ")
     else:
-        if None not in samples:
-            assert b"".join(gnt_record(s.label, s.image[0]) for s in samples) == content
+        if all(character for character, _ in samples):
+            assert b"".join(gnt_record(c, r.values) for c, r in samples) == content
 
 
 @FUZZ
@@ -133,11 +134,11 @@ def test_fuzzed_zips_give_the_samples_or_an_error(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "fuzzed.zip"
     path.write_bytes(content)
     try:
-        source = gnt.open_gnt([path])
+        source = open_data(path).pick()
     except Error as error:
         assert "fuzzed.zip" in str(error)
     else:
-        assert [sample.label for sample in source.samples()] == list("啊/丂座")
+        assert [source.title(row) for row in range(len(source))] == list("啊/丂座")
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from centerloss.data.batches import read_pixels
+
 COMMAND = [sys.executable, "-m", "centerloss"]
 TINY = {"width": 4, "feature_width": 8, "batch_size": 16, "steps": 60}
 
@@ -73,4 +75,6 @@ def gnt_record(character, pixels):
 
 def contents(dataset):
     """The class name and pixels of each record, in order."""
-    return [(s.label, s.image.tobytes()) for s in dataset.source().samples()]
+    source = dataset.source()
+    pixels = read_pixels(source, range(len(source)), dataset.format)
+    return [(source.title(row), image.tobytes()) for row, image in enumerate(pixels)]

@@ -10,6 +10,19 @@ from centerloss.cli import options
 from centerloss.cli.options import EXISTING, PATH, given
 
 
+def reading(command: options.Command) -> options.Command:
+    """Add the options that say how to read data."""
+    root = click.option(
+        "--root", type=EXISTING, help="The folder that a list's paths start in."
+    )
+    pattern = click.option(
+        "--pattern",
+        metavar="REGEX",
+        help="Finds the class in each file's name, such as '(.+)_\\d+'.",
+    )
+    return root(pattern(command))
+
+
 @click.command()
 @click.argument("source", type=EXISTING, nargs=-1, required=True)
 @click.argument("out", type=PATH)
@@ -26,7 +39,7 @@ from centerloss.cli.options import EXISTING, PATH, given
 @click.option("--level1", is_flag=True, help="Keep GB2312 level 1's 3,755 characters.")
 @click.option("--hold-out", type=float, metavar="SHARE", help="Split off OUT/test.")
 @click.option("--hold-out-by", type=click.Choice(["images", "classes"]))
-@click.option("--root", type=EXISTING, help="The folder that a list's paths start in.")
+@reading
 @click.option("--seed", type=click.IntRange(0), help="Of the shuffle and the split.")
 @click.option("--skip-unreadable", is_flag=True, help="Name bad images and go on.")
 @click.option("--workers", type=click.IntRange(1), help="[default: one a core]")
@@ -34,8 +47,9 @@ from centerloss.cli.options import EXISTING, PATH, given
 def convert(source: tuple[Path, ...], out: Path, **rest: Any) -> None:
     """Turn images into a shuffled LMDB data set.
 
-    SOURCE is a folder of class folders, IDX files, a list of 'image label' lines, GNT
-    files or their zips, or an LMDB. Size and colours follow the images unless given.
+    SOURCE is a folder or archive of images, a re-ID set as shipped, a list or CSV file,
+    an .npz of images or vectors, train.rec, GNT or IDX files, or an LMDB. Size and
+    colours follow the images unless given.
     """
     centerloss.convert(source, out, **given(rest))
 

@@ -1,4 +1,4 @@
-"""Decoding samples into batches of pixels, in order, on every core."""
+"""Decoding a source into batches of pixels, in order, on every core."""
 
 import multiprocessing
 import os
@@ -6,87 +6,114 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from centerloss.data.images import AnyImage, ImageFormat, Pixels
-from centerloss.data.source import Sample
+from centerloss.data.index import Hashes, hash_pixels
+from centerloss.data.prepare import ImageError
+from centerloss.data.source import Rows, Source
 from centerloss.errors import Error
 
 _START_SECONDS = 0.2
-_Decoded = tuple[Pixels, dict[int, str]]  # With a message for each row that failed.
+_BATCH_BYTES = 1 << 20
+_Decoded = tuple[Pixels, dict[int, str]]  # With a reason for each row that failed.
 
 
 class UnreadableImage(Error):
     """One image of a source could not be decoded."""
 
 
-class Batch(NamedTuple):
-    samples: list[Sample]
-    pixels: Pixels  # One image for each sample.
-    unreadable: list[str]  # One message for each image that was left out.
+@dataclass(frozen=True)
+class Batch:
+    rows: Rows
+    pixels: Pixels  # One image for each row.
+    unreadable: dict[int, str]  # A message for each row that was left out.
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        return hash_pixels(self.pixels)
 
 
-def load_batches(
-    samples: Iterable[Sample],
+def read_batches(
+    source: Source,
     format: ImageFormat,
-    size: int,
+    size: int | None = None,
     skip_unreadable: bool = False,
     workers: int | None = None,
 ) -> Iterator[Batch]:
-    """Decode `samples`, staying no more than a few batches ahead of the caller."""
-    stream = iter(samples)
+    """Decode `source`, staying no more than a few batches ahead of the caller."""
+    size = size or min(_BATCH_BYTES // format.nbytes + 1, 256)
+    stream = source.read(np.arange(len(source)))
     groups = iter(lambda: list(islice(stream, size)), [])
-    workers = workers or len(os.sched_getaffinity(0))
-    for group, (pixels, failures) in _decode_all(groups, format, workers):
+    workers = 1 if len(source) <= size else workers or len(os.sched_getaffinity(0))
+    done = 0
+    for pixels, failures in _decode_all(groups, format, workers):
+        rows = np.arange(done, done + len(pixels))
+        unreadable = {
+            done + row: f"cannot read {source.origin(done + row)}: {reason}"
+            for row, reason in failures.items()
+        }
+        done += len(pixels)
         if failures:
             if not skip_unreadable:
-                raise UnreadableImage(next(iter(failures.values())))
-            group = [sample for row, sample in enumerate(group) if row not in failures]
-            pixels = np.delete(pixels, list(failures), axis=0)
-        yield Batch(group, pixels, list(failures.values()))
+                raise UnreadableImage(next(iter(unreadable.values())))
+            rows, pixels = (np.delete(a, list(failures), 0) for a in (rows, pixels))
+        yield Batch(rows, pixels, unreadable)
+    if done != len(source):
+        raise Error(f"{source.name} changed while it was being read")
+
+
+def read_pixels(source: Source, rows: ArrayLike, format: ImageFormat) -> Pixels:
+    """The pixels of any `rows`, in the order given."""
+    wanted, places = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+    pixels = np.empty((len(wanted), *format.shape), format.dtype)
+    for batch in read_batches(source.select(wanted), format):
+        pixels[batch.rows] = batch.pixels
+    return pixels[places]
 
 
 def _decode_all(
-    groups: Iterator[list[Sample]], format: ImageFormat, workers: int
-) -> Iterator[tuple[list[Sample], _Decoded]]:
+    groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int
+) -> Iterator[_Decoded]:
     alone = workers == 1 or multiprocessing.current_process().daemon
     began, decoding = time.perf_counter(), 0.0
     for group in groups:
         before = time.perf_counter()
-        decoded = _decode(format, [sample.image for sample in group])
+        decoded = _decode(format, group)
         decoding += time.perf_counter() - before
-        yield group, decoded
+        yield decoded
         # Workers pay only once decoding is most of a long job: beside a net that keeps
         # every core busy they slow it. Plain pixels cost more to send than to resize.
         worth = decoding > max(_START_SECONDS, (time.perf_counter() - began) / 2)
-        if worth and not alone and isinstance(group[-1].image, Path | bytes):
+        if worth and not alone and isinstance(group[-1], str | Path | bytes):
             yield from _decode_in_workers(groups, format, workers)
 
 
 def _decode_in_workers(
-    groups: Iterator[list[Sample]], format: ImageFormat, workers: int
-) -> Iterator[tuple[list[Sample], _Decoded]]:
+    groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int
+) -> Iterator[_Decoded]:
     # Processes, as Pillow holds the GIL for most of a small image. Forked, as any
     # other way runs the caller's script again; the workers never touch Caffe.
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker)
-    pending: deque[tuple[list[Sample], Future[_Decoded]]] = deque()
+    pending: deque[Future[_Decoded]] = deque()
     try:
         while True:
             for group in islice(groups, 2 * workers - len(pending)):
-                images = [sample.image for sample in group]
-                pending.append((group, pool.submit(_decode, format, images)))
+                pending.append(pool.submit(_decode, format, group))
             if not pending:
                 return
-            group, future = pending.popleft()
-            yield group, future.result()
+            yield pending.popleft().result()
     except BrokenProcessPool:
         raise Error("a process that decodes images died; memory may be short") from None
     finally:
@@ -107,10 +134,21 @@ def _start_worker() -> None:
 
 
 def _decode(format: ImageFormat, images: list[AnyImage]) -> _Decoded:
-    pixels, failures = np.empty((len(images), *format.shape), np.uint8), {}
+    pixels, failures = np.empty((len(images), *format.shape), format.dtype), {}
     for row, image in enumerate(images):
         try:
             pixels[row] = format.load(image)
-        except Error as error:
+        except ImageError as error:
             failures[row] = str(error)
     return pixels, failures
+
+
+# OLD: until the callers have moved.
+def load_batches(samples: Any, format: ImageFormat, size: int) -> Iterator[Any]:
+    from types import SimpleNamespace
+
+    for group in iter(lambda: list(islice(samples, size)), []):
+        pixels, failures = _decode(format, [sample.image for sample in group])
+        for row, reason in failures.items():
+            raise UnreadableImage(f"cannot read {group[row].image}: {reason}")
+        yield SimpleNamespace(samples=group, pixels=pixels)

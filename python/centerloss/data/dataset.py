@@ -1,23 +1,31 @@
-"""A data set: a Caffe LMDB of Datum records, with `dataset.json` beside its files."""
+"""A data set: a Caffe LMDB of Datum records, with `dataset.json` and an index."""
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import lmdb
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from caffe.proto import caffe_pb2
-from centerloss.data.images import ImageFormat
-from centerloss.data.source import Sample, Source
+from centerloss.data import index, records
+from centerloss.data.images import AnyImage, ImageFormat
+from centerloss.data.source import NO_CAMERA, PARTS, WHOLE, Labels, Rows, Source
 from centerloss.errors import Error
-from centerloss.files import PathLike, read_json, write_json
+from centerloss.files import Kind, PathLike, read_json, write_json
 
 MARKER = "dataset.json"
+_KEYS = ("classes", "counts", "format", "mean", "std", "skipped")
+_FOLDERS = ("", *(f"{part}/" for part in PARTS))
+KIND = Kind(
+    "data set",
+    marker=tuple(folder + MARKER for folder in _FOLDERS),
+    keys=_KEYS,
+    version1=tuple(
+        folder + name
+        for folder in _FOLDERS
+        for name in (MARKER, "data.mdb", "lock.mdb")
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Dataset:
     mean: list[float]  # Of each channel, on the scale 0 to 255.
     std: float  # Over all channels, about their means.
     skipped: dict[str, int]  # What the source held that is not here, by reason.
+    classless: int = 0  # A gallery's junk and distractors.
+    stored_digest: str = ""  # Format version 1 has none, and no index.
 
     @classmethod
     def open(cls, path: PathLike) -> "Dataset":
@@ -38,65 +48,93 @@ class Dataset:
         if not folder.exists():
             raise Error(f"{path} does not exist")
         if not (folder / MARKER).is_file():
+            if parts := _part_folders(folder):
+                raise Error(
+                    f"{path} has parts; name one, such as {path}/{parts[0].name}"
+                )
             raise Error(
                 f"{path} is not a converted data set; make one with "
                 f"`centerloss convert {path} OUT`"
             )
-        keys = ("classes", "counts", "format", "mean", "std", "skipped")
-        stored = read_json(folder / MARKER, *keys)
-        stored["format"] = ImageFormat(**stored["format"])
-        return cls(folder, *(stored[key] for key in keys))
+        stored = read_json(folder / MARKER, *_KEYS)
+        try:
+            stored["format"] = ImageFormat(**stored["format"])
+            if len(stored["classes"]) != len(stored["counts"]):
+                raise TypeError("its classes and counts differ in number")
+        except TypeError as error:
+            raise Error(f"{folder / MARKER} is damaged: {error}") from error
+        values = [stored[key] for key in _KEYS]
+        values += [stored.get("classless", 0), stored.get("digest", "")]
+        return cls(folder, *values)
 
     def __len__(self) -> int:
-        return sum(self.counts)
+        return self._records
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def save(self) -> None:
-        content = asdict(self)
-        del content["path"]
-        write_json(self.path / MARKER, content)
+        content = {key: getattr(self, key) for key in (*_KEYS, "classless", "digest")}
+        write_json(self.path / MARKER, content | {"format": asdict(self.format)}, 2)
+
+    @property
+    def labels(self) -> Labels:
+        return self._index.labels
+
+    @property
+    def hashes(self) -> index.Hashes:
+        """Of each record's pixels."""
+        return self._index.hashes
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two sets only if their classes, records and order are."""
+        return self.stored_digest or index.digest(
+            self.classes, self.labels, self.hashes
+        )
 
     def source(self) -> Source:
-        counts = Counter(dict(zip(self.classes, self.counts, strict=True)))
-        return Source(
-            +counts, lambda: _samples(self.path, self.classes), format=self.format
+        def read(rows: Rows) -> Iterator[AnyImage]:
+            for datum in records.datums_at(self.path, rows):
+                yield records.image_of(datum, self.path)
+
+        labels, _, cameras, origin = self._index
+        known = self.classes, labels, origin, read, cameras, np.zeros(len(labels), bool)
+        return Source(str(self.path), *known, format=self.format, prepared=True)
+
+    @cached_property
+    def _records(self) -> int:
+        return sum(self.counts) + self.classless
+
+    @cached_property
+    def _index(self) -> index.Index:
+        if self.stored_digest:
+            found = index.read_index(self.path, len(self))
+        else:
+            found = self._scanned_index()
+        if len(found.labels) != len(self) or found.labels.max() >= len(self.classes):
+            raise Error(f"the records of {self.path} are not those of its {MARKER}")
+        return found
+
+    def _scanned_index(self) -> index.Index:
+        """Kept in memory only, since the set may be shared or on a read-only disk."""
+        pairs = (
+            (datum.label, index.hash_bytes(datum.data))
+            for datum in records.all_datums(self.path)
+        )
+        table = np.fromiter(pairs, [("label", np.int32), ("hash", np.uint64)])
+        cameras = np.full(len(table), NO_CAMERA, np.int32)
+        return index.Index(
+            table["label"], table["hash"], cameras, lambda row: f"{self.path}#{row}"
         )
 
 
-def is_lmdb(path: Path) -> bool:
-    return (path / "data.mdb").is_file()
+def find_datasets(path: PathLike) -> dict[str, Dataset]:
+    """What `convert` wrote in `path`, by part."""
+    if not Path(path, MARKER).is_file() and (parts := _part_folders(Path(path))):
+        return {folder.name: Dataset.open(folder) for folder in parts}
+    return {WHOLE: Dataset.open(path)}
 
 
-def open_lmdb(path: Path) -> Source:
-    """One of our data sets, or an LMDB from Caffe's `convert_imageset`."""
-    if (path / MARKER).is_file():
-        return Dataset.open(path).source()
-    return Source(Counter(s.label for s in _samples(path)), lambda: _samples(path))
-
-
-def _samples(path: Path, classes: Sequence[str] | None = None) -> Iterator[Sample]:
-    try:
-        # No lock: Caffe may hold this LMDB open in the same process, and closing a
-        # second handle on the lock file would release Caffe's locks too.
-        with (
-            lmdb.open(str(path), readonly=True, lock=False) as database,
-            database.begin() as transaction,
-        ):
-            for value in transaction.cursor().iternext(keys=False):
-                datum = caffe_pb2.Datum.FromString(value)
-                label = classes[datum.label] if classes else str(datum.label)
-                yield Sample(label, _image(datum))
-    except (lmdb.Error, DecodeError, IndexError) as error:
-        raise Error(f"cannot read images from the LMDB {path}: {error}") from error
-
-
-def _image(datum: Any) -> Any:
-    data = datum.data
-    if datum.encoded:
-        return data
-    shape = datum.channels, datum.height, datum.width
-    if shape[0] not in (1, 3) or len(data) != math.prod(shape):
-        raise DecodeError("a record is not a grey or colour image of bytes")
-    return np.ndarray(shape, np.uint8, data)
+def _part_folders(path: Path) -> list[Path]:
+    return [path / part for part in PARTS if (path / part / MARKER).is_file()]

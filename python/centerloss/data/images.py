@@ -1,37 +1,43 @@
-"""One image, from a file or a record, as the bytes that a net is fed."""
+"""The form that a data set's records have, and bringing one image to it."""
 
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from centerloss.data import glyphs
+from centerloss.data import prepare
 from centerloss.errors import Error
 
 # Caffe's layout: channels, rows, columns, with colours in the order B, G, R.
-Pixels = NDArray[np.uint8]
-# A file, a file's bytes, a decoded picture, or a record that only needs resizing.
-AnyImage = Path | bytes | Image.Image | Pixels
+Pixels = NDArray[Any]
 
 FITS = ("stretch", "crop", "glyph")
+VECTOR = "vector"
 MAX_SIDE = 4096
 # HEIC is listed so that such photos are reported as unreadable, not passed over.
 SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg"),
     *(".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
-_ORIENTATION = ExifTags.Base.Orientation
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+
+
+class Record(NamedTuple):
+    """Pixels that need at most resizing: (rows, columns[, RGB]), or a vector."""
+
+    values: NDArray[Any]
+
+
+# An error stands in for an image that its archive could not give.
+AnyImage = prepare.Picture | Record | prepare.ImageError
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """The shape that every image of a data set is brought to, and how."""
+    """The shape that every image of a data set is brought to, and how.
+
+    Plain vectors of D values have the format (D, 1, 1, "vector").
+    """
 
     channels: int
     height: int
@@ -39,6 +45,9 @@ class ImageFormat:
     fit: str = "stretch"
     # For "glyph": how dark the training set's strokes are.
     ink: int = field(default=0, compare=False)
+    # What stands for black and white in images of more than 8 bits; 0 if it had none.
+    black: float = field(default=0, compare=False)
+    white: float = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         if not (0 < self.height <= MAX_SIDE and 0 < self.width <= MAX_SIDE):
@@ -46,86 +55,62 @@ class ImageFormat:
                 f"the size is {self.width}x{self.height}; each side must be from 1 "
                 f"to {MAX_SIDE}"
             )
-        if self.fit not in FITS:
+        if self.fit not in (*FITS, VECTOR):
             raise Error(f"fit is {self.fit!r}; it must be one of {', '.join(FITS)}")
 
     def __str__(self) -> str:
+        if self.is_vector:
+            return f"vectors of {self.channels:,} values"
         colours = "grey" if self.channels == 1 else "colour"
-        return f"{self.width}x{self.height} {colours}, {self.fit}"
+        levels = f", from levels {self.black:g} to {self.white:g}" if self.white else ""
+        return f"{self.width}x{self.height} {colours}, {self.fit}{levels}"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
+    @property
+    def is_vector(self) -> bool:
+        return self.fit == VECTOR
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.is_vector else np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return self.channels * self.height * self.width * self.dtype.itemsize
+
+    def takes(self, stored: "ImageFormat") -> bool:
+        """Whether records that were converted to `stored` suit a model of this one."""
+        levels = {(one.black, one.white) for one in (self, stored) if one.white}
+        return self == stored and len(levels) < 2
+
     def load(self, image: AnyImage) -> Pixels:
-        """Decode `image`, turn it upright and fit it to this format."""
-        if isinstance(image, np.ndarray):
-            if image.shape == self.shape:
-                return image
-            planes = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
-            return self._fit(Image.fromarray(planes))
-        with _opened(image) as picture:
-            # JPEG decodes several times faster at a fraction of its size.
-            side = 2 * max(self.height, self.width)
-            side = glyphs.WORKING_SIDE if self.fit == "glyph" else side
-            if picture is not image:  # The caller's own picture must not change.
-                picture.draft(None, (side, side))
-            turned = picture.getexif().get(_ORIENTATION, 1) != 1
-            plain = _flatten(ImageOps.exif_transpose(picture) if turned else picture)
-            if self.fit == "glyph":
-                plain = glyphs.isolate(plain, self.ink)
-            return self._fit(plain)
-
-    def _fit(self, picture: Image.Image) -> Pixels:
-        mode, size = "L" if self.channels == 1 else "RGB", (self.width, self.height)
-        if picture.mode != mode:
-            picture = picture.convert(mode)
-        if self.fit == "crop":
-            picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
-        elif picture.size != size:
-            picture = picture.resize(size, Image.Resampling.BILINEAR)
-        pixels = np.asarray(picture)
-        return pixels[None] if self.channels == 1 else pixels.transpose(2, 0, 1)[::-1]
-
-
-def natural_shape(image: AnyImage) -> tuple[int, int, int]:
-    """The channels, height and width of `image` as it is, once upright."""
-    if isinstance(image, np.ndarray):
-        return image.shape[0], image.shape[1], image.shape[2]
-    with _opened(image) as picture:
-        width, height = picture.size
-        if picture.getexif().get(_ORIENTATION) in (5, 6, 7, 8):  # A quarter turn.
-            width, height = height, width
-        return 1 if picture.mode in _GREY_MODES else 3, height, width
-
-
-@contextmanager
-def _opened(image: Path | bytes | Image.Image) -> Iterator[Image.Image]:
-    name = image if isinstance(image, Path) else "an image"
-    try:
-        if isinstance(image, Image.Image):
-            yield image
+        """Prepare `image`, in Caffe's layout. An ImageError says why it cannot be."""
+        if isinstance(image, prepare.ImageError):
+            raise image
+        vector = isinstance(image, Record) and image.values.ndim == 1
+        if vector != self.is_vector:
+            kind = "a plain vector" if vector else "an image"
+            raise prepare.ImageError(f"it is {kind}, where the format is {self}")
+        if not isinstance(image, Record):
+            pixels = prepare.prepare(image, vars(self))
+        elif vector:
+            return self._vector(image.values)
         else:
-            file = io.BytesIO(image) if isinstance(image, bytes) else image
-            with Image.open(file) as picture:
-                yield picture
-    except UnidentifiedImageError:
-        raise Error(f"cannot read {name}: it is not in a known image format") from None
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
-        reason = getattr(error, "strerror", None) or error
-        raise Error(f"cannot read {name}: {reason}") from error
+            pixels = prepare.resize(image.values, vars(self))
+        return pixels.transpose(2, 0, 1)[::-1]
+
+    def _vector(self, values: NDArray[Any]) -> Pixels:
+        if len(values) != self.channels:
+            raise prepare.ImageError(
+                f"it has {len(values)} values, not {self.channels}"
+            )
+        if not float(np.abs(values).max()) <= float(np.finfo(np.float32).max):
+            raise prepare.ImageError("it has values that are not finite")
+        return values.reshape(self.shape)
 
 
-def _flatten(picture: Image.Image) -> Image.Image:
-    """Bring deep images to 8 bits, which Pillow would clip, and alpha onto white."""
-    if picture.mode.startswith("I") or picture.mode == "F":
-        values = np.asarray(picture, np.float32)
-        if picture.mode != "F":
-            values = values / np.float32(257)
-        elif values.max() <= 1:
-            values = values * np.float32(255)
-        return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        return Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)

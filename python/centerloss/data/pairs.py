@@ -1,82 +1,260 @@
-"""An LFW-style `pairs.txt`: folds of same-class and different-class image pairs."""
+"""Pairs of images that show one class or two, in folds, as LFW has them."""
 
+import math
+import os
+import pickle
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from centerloss.data.folders import image_files, text_lines
+from centerloss.data.images import is_image
+from centerloss.data.opening import of_images
+from centerloss.data.readers import trees
+from centerloss.data.readers.tables import (
+    Line,
+    Table,
+    cells_of,
+    numbered_lines,
+    read_table,
+    whole_number,
+)
+from centerloss.data.source import Source
 from centerloss.errors import Error
+from centerloss.files import PathLike
+
+_FOLDS = 10
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "same", "match", "genuine", "positive"), 1),
+    **dict.fromkeys(
+        ("false", "no", "different", "mismatch", "impostor", "negative"), 0
+    ),
+}
+_FLAG_NAMES = "label|(is)?(same|match|genuine)(person|class|identity)?|target|flag|y"
+_Pair = tuple[str, str, bool]
 
 
 @dataclass(frozen=True)
 class Pairs:
-    files: list[Path]  # Each image once.
-    rows: NDArray[np.int64]  # (pairs, 2), indices into `files`.
+    source: Source
+    rows: NDArray[np.int64]  # (pairs, 2), in `source`.
     same: NDArray[np.bool_]
     folds: NDArray[np.int64]
 
+    @property
+    def files(self) -> list[Path]:  # OLD: until the callers have moved.
+        return [Path(self.source.origin(row)) for row in range(len(self.source))]
 
-def read_pairs(path: Path, root: Path) -> Pairs:
-    """Read lines of "name i j" and "name i other j" under a "folds pairs" header.
+
+def is_packed_pairs(path: PathLike) -> bool:
+    """Whether it is insightface's .bin, which holds the images too."""
+    return Path(path).suffix.lower() == ".bin" and not Path(path).is_dir()
+
+
+def read_pairs(path: PathLike, root: PathLike | None = None) -> Pairs:
+    """Read any layout of pairs. Names start in `root`, or in the file's folder."""
+    path = Path(path)
+    roots = [Path(root), path.parent] if root is not None else [path.parent]
+    try:
+        if is_packed_pairs(path):
+            return _read_packed(path)
+        lines = list(numbered_lines(path.open("rb"), path))
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    folds: Any
+    if table := read_table(lines, path, roots):
+        pairs, folds = _of_table(path, table)
+    else:
+        pairs, folds = _of_names(path, lines, roots[0])
+    places: dict[str, int] = {}
+    rows = np.array([[places.setdefault(f, len(places)) for f in p[:2]] for p in pairs])
+    same = np.array([pair[2] for pair in pairs], bool)
+    folds = _folds(path, same, folds)
+    source = _with_people(of_images(list(places)), roots[0], rows, same)
+    return Pairs(replace(source, name=str(path)), rows, same, folds)
+
+
+def _folds(path: Path, same: NDArray[np.bool_], given: Any = None) -> NDArray[np.int64]:
+    """Those given; or ten stretches, if each has both kinds; or else ten dealt."""
+    if same.all() or not same.any():
+        raise Error(f"{path} needs both same-class and different-class pairs")
+    if given is not None and len(set(given)) > 1:
+        return np.unique(given, return_inverse=True)[1]
+    order = np.arange(len(same))
+    stretches = np.array_split(same, _FOLDS)
+    if all(stretch.any() and not stretch.all() for stretch in stretches):
+        return np.repeat(np.arange(_FOLDS), list(map(len, stretches)))
+    return order % _FOLDS
+
+
+def _with_people(source: Source, root: Path, rows: Any, same: Any) -> Source:
+    """Labelled by the files' folders or names, if those agree with the pairs."""
+    files = [os.path.relpath(source.origin(row), root) for row in range(len(source))]
+    for person in (os.path.dirname, lambda f: Path(f).name.rpartition("_")[0]):
+        named = Source.of(
+            "", map(person, files), source.origin, source.read, files=True
+        )
+        if "" not in named.classes and (np.equal(*named.labels[rows.T]) == same).all():
+            return named
+    return source
+
+
+def _of_table(path: Path, table: Table) -> tuple[list[_Pair], list[str] | None]:
+    """Rows of two images and a flag, or two rows of an image and a flag each."""
+    rows = list(table.rows)
+    named = {table.header[column]: column for column in table.others}
+    fold = named.get("fold")
+    flags = [c for name, c in named.items() if re.fullmatch(_FLAG_NAMES, name)]
+    flags = flags or [column for column in table.others if column != fold]
+    if len(flags) != 1 or len(table.images) > 2:
+        raise Error(
+            f"{path}, line {table.line}: a pair is two images and 1 or 0; if there are "
+            "more columns, call that one 'same' in a header row"
+        )
+    halves = len(table.images) == 1
+    values = [_flag(path, n, cells[flags[0]], halves) for n, cells in rows]
+    if {0, -1} <= set(values):
+        raise Error(
+            f"{path}, line {rows[values.index(-1)][0]}: both 0 and -1 are used; mark "
+            "the same class with 1, and different classes with one of the two"
+        )
+    files = [cells[column] for _, cells in rows for column in table.images]
+    if halves:
+        for (number, _), first, second in zip(
+            rows[::2], values[::2], [*values[1::2], None], strict=False
+        ):
+            if first != second:
+                raise Error(
+                    f"{path}, line {number}: the next line must have this pair's other "
+                    "image, and the same mark"
+                )
+        rows, values = rows[::2], values[::2]
+    pairs = list(zip(files[::2], files[1::2], (v > 0 for v in values), strict=True))
+    return pairs, None if fold is None else [cells[fold] for _, cells in rows]
+
+
+def _flag(path: Path, line: int, cell: str, halves: bool) -> int:
+    value = _FLAGS.get(cell.lower(), whole_number(cell))
+    # CALFW, with two lines a pair, marks one of the same class with its fold's number.
+    if value is None or not -1 <= value <= (_FOLDS if halves else 1):
+        raise Error(
+            f"{path}, line {line}: {cell!r} is neither 1 for the same class nor 0 or -1"
+        )
+    return value
+
+
+def _of_names(
+    path: Path, lines: Sequence[Line], root: Path
+) -> tuple[list[_Pair], NDArray[np.int64]]:
+    """LFW's own: "name i j" and "name i other j", under a "folds pairs" header.
 
     Image i of a class is the file in `root/name` whose name ends in that number.
-    A file whose header gives no folds is dealt into ten.
     """
 
     @cache
-    def numbered(name: str) -> dict[int, list[Path]]:
-        found: dict[int, list[Path]] = {}
-        if (root / name).is_dir():
-            for file in image_files(root / name):
-                if digits := re.search(r"\d+$", file.stem):
-                    found.setdefault(int(digits[0]), []).append(file)
+    def numbered(name: str) -> dict[int, list[str]]:
+        found: dict[int, list[str]] = {}
+        folder = root / name
+        for file in trees.of_folder(folder).names if os.path.isdir(folder) else ():
+            digits = re.search(r"(\d+)\.\w+$", file)
+            if digits and is_image(file) and file[0] != ".":
+                found.setdefault(int(digits[1]), []).append(str(folder / file))
         return found
 
-    def row_of(name: str, index: str, line: int) -> int:
-        matches = numbered(name).get(int(index), [])
-        if len(matches) != 1:
+    def image(name: str, index: int, line: int) -> str:
+        if len(matches := numbered(name).get(index, [])) != 1:
             raise Error(
                 f"{path}, line {line}: {root / name} has {len(matches)} images whose "
                 f"name ends in the number {index}; it must have one"
             )
-        return files.setdefault(matches[0], len(files))
+        return matches[0]
 
-    files: dict[Path, int] = {}
-    header: list[int] = []
-    rows: list[list[int]] = []
-    same = []
-    for number, line in text_lines(path):
-        cells = re.split(
-            r"\s*[\t,;|]\s*" if re.search(r"[\t,;|]", line) else " +", line
-        )
-        cells = [cell.strip('"') for cell in cells]
-        if len(cells) <= 2 and not rows:  # The header, or a title above it.
-            header = (
-                [int(c) for c in cells] if all(map(str.isdecimal, cells)) else header
-            )
-            continue
+    header: list[Any] = []
+    pairs: list[_Pair] = []
+    for number, line in lines:
+        cells = [cell for cell in cells_of(line) if cell]
+        numbers = list(map(whole_number, cells))
         if len(cells) == 3:
             cells.insert(2, cells[0])
-        if len(cells) != 4 or not (cells[1].isdecimal() and cells[3].isdecimal()):
+            numbers.insert(2, None)
+        if line[0] == "#":
+            continue
+        if len(cells) == 4 and numbers[1] is not None and numbers[3] is not None:
+            first, second = (
+                image(cells[0], numbers[1], number),
+                image(cells[2], numbers[3], number),
+            )
+            pairs.append((first, second, cells[0] == cells[2]))
+        elif pairs or (len(cells) > 2 and os.path.isdir(root / cells[0])):
             raise Error(
                 f"{path}, line {number}: {line[:200]!r} is neither 'name 1 2' nor "
                 "'name 1 other 2'"
             )
-        rows.append([row_of(cells[i], cells[i + 1], number) for i in (0, 2)])
-        same.append(cells[0] == cells[2])
-
-    if header and len(rows) != 2 * np.prod(header):
+        elif len(cells) <= 2 and None not in numbers:  # Anything else is a title.
+            header = numbers
+    if header and len(pairs) != (promised := 2 * math.prod(header)):
         raise Error(
-            f"{path} has {len(rows)} pairs, but its header promises "
-            f"{2 * np.prod(header)}"
+            f"{path} has {len(pairs)} pairs, but its header promises {promised}"
         )
-    if len(set(same)) < 2:
-        raise Error(f"{path} needs both same-class and different-class pairs")
-    order = np.arange(len(rows))
+    order = np.arange(len(pairs))
     folded = len(header) == 2 and header[0] > 1
-    folds = order // (2 * header[1]) if folded else order % 10
-    return Pairs(list(files), np.array(rows), np.array(same), folds)
+    return pairs, order // (2 * header[1]) if folded else order % _FOLDS
+
+
+class _Opaque:
+    """Stands in for NumPy's classes in a pickle, and keeps only an array's bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.__setstate__(arguments)
+
+    def __setstate__(self, state: Sequence[Any]) -> None:
+        found = [item for item in state if isinstance(item, bytes | bytearray)]
+        self.content = (
+            bytes(found[-1] if len(state) != 4 else state[0]) if found else b""
+        )
+
+
+class _DataOnly(pickle.Unpickler):
+    """Runs no code that a pickle names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # Python 3's bytes in protocol 2.
+            return lambda text, _: text.encode("latin-1")
+        if module.partition(".")[0] == "numpy":
+            return _Opaque
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def _read_packed(path: Path) -> Pairs:
+    """A pickle of (encoded images, flags). Pair i is images 2i and 2i + 1."""
+
+    def content(item: Any) -> Any:
+        return item.content if isinstance(item, _Opaque) else item
+
+    with path.open("rb") as file:
+        try:
+            images, flags = _DataOnly(file, encoding="bytes").load()
+            images = [bytes(memoryview(content(image))) for image in images]
+            if isinstance(flags, _Opaque):
+                flags = np.frombuffer(
+                    flags.content, f"i{2 * len(flags.content) // len(images)}"
+                )
+            same = np.array([_is_set(content(flag)) for flag in flags], bool)
+            if len(images) != 2 * len(same):
+                raise ValueError(f"it has {len(images)} images for {len(same)} pairs")
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise Error(f"{path} is not a .bin file of pairs: {error}") from error
+    folds = _folds(path, same)
+    source = replace(of_images(images, str(path)), name=str(path))
+    return Pairs(source, np.arange(len(images)).reshape(-1, 2), same, folds)
+
+
+def _is_set(flag: Any) -> bool:
+    if isinstance(flag, bytes):
+        flag = int.from_bytes(flag, "little", signed=True)
+    return bool(flag > 0)

@@ -1,46 +1,82 @@
-"""Writing a source as a shuffled LMDB, in memory that does not grow with it.
+"""Writing a source as a shuffled LMDB, with few of its pixels in memory at a time.
 
-Samples are dealt at random into piles on disk. Each pile is then shuffled in memory,
-appended to the LMDB and deleted. That is a uniform shuffle, and training reads the
-result from front to back.
+Records are dealt at random into piles on disk. Each pile is then shuffled in memory,
+appended to the LMDB and deleted. That is a uniform shuffle.
 """
 
 import math
 import mmap
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import lmdb
 import numpy as np
 
 from caffe.proto import caffe_pb2
-from centerloss.data.batches import load_batches
+from centerloss.data import index, records
+from centerloss.data.batches import read_batches
 from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat, Pixels
-from centerloss.data.source import Source
+from centerloss.data.source import WHOLE, Labels, Rows, Source
 from centerloss.errors import Error
 from centerloss.report import log, progress
 
 PILE_BYTES = 32 << 20
-_BATCH_BYTES = 1 << 20
+_INDEX_BYTES = 128  # For each record, with an origin of ordinary length.
+
+
+def write_parts(
+    parts: Mapping[str, Source],
+    folder: Path,
+    format: ImageFormat,
+    seed: int = 0,
+    *,
+    classes: Sequence[str] | None = None,
+    skip_unreadable: bool = False,
+    workers: int | None = None,
+) -> dict[str, Dataset]:
+    """Write each part into its `part_folder`.
+
+    A class of `classes`, by default those of the first part, has the same label in
+    every part. Other classes follow those, or stand alone if a part has no other.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    _check_disk(folder, sum(map(len, parts.values())), format)
+    written = {}
+    for name, part in parts.items():
+        part = part.compact()
+        if classes is None:
+            classes = part.classes
+        elif part.classes != classes:
+            known = set(classes)
+            new = [name for name in part.classes if name not in known]
+            if len(new) < len(part.classes):
+                part = part.with_classes([*classes, *new])
+        written[name] = _write_dataset(
+            part, part_folder(folder, name), format, seed, skip_unreadable, workers
+        )
+    return written
+
+
+def part_folder(folder: Path, part: str) -> Path:
+    return folder if part == WHOLE else folder / part
 
 
 def disk_needed(images: int, format: ImageFormat) -> int:
-    """An upper estimate of the bytes that writing a data set takes at its peak."""
+    """An upper estimate of the bytes that the LMDB and the piles take at their peak."""
     page = mmap.PAGESIZE
-    record = math.prod(format.shape) + 64
+    # Each float has a tag byte of its own.
+    record = format.nbytes + format.channels * format.is_vector + 64
     # LMDB packs small records into pages, and gives a large one pages of its own.
     packed = page // record
     stored = page / packed if packed > 1 else math.ceil(record / page) * page + 64
     return int(images * stored * 1.05) + min(images * record, 2 * PILE_BYTES) + 2**20
 
 
-def check_disk(folder: Path, images: int, format: ImageFormat) -> None:
-    needed, free = disk_needed(images, format), shutil.disk_usage(folder).free
-    if needed > free:
+def _check_disk(folder: Path, images: int, format: ImageFormat) -> None:
+    needed = disk_needed(images, format) + images * _INDEX_BYTES
+    if needed > (free := shutil.disk_usage(folder).free):
         raise Error(
             f"{images:,} images at {format.width}x{format.height} need "
             f"{needed / 1e9:.1f} GB, and the output's disk has {free / 1e9:.1f} GB "
@@ -49,79 +85,77 @@ def check_disk(folder: Path, images: int, format: ImageFormat) -> None:
 
 
 class _Statistics:
-    """Exact sums of the pixels seen so far."""
+    """Sums of the values seen so far, which are exact for pixels."""
 
     def __init__(self, channels: int) -> None:
-        self.images = self.pixels = self.squares = self.darkest = 0
-        self.sums = np.zeros(channels, np.int64)
+        self.values, self.squares = 0, 0.0
+        self.sums = np.zeros(channels)
 
     def add(self, batch: Pixels) -> None:
-        self.images += len(batch)
-        self.pixels += batch[:, 0].size
-        self.sums += batch.sum(axis=3, dtype=np.uint32).sum(axis=(0, 2), dtype=np.int64)
-        squares = np.square(batch, dtype=np.uint16).sum(axis=3, dtype=np.uint32)
-        self.squares += int(squares.sum())
-        self.darkest += int(batch.min(axis=(1, 2, 3)).sum())
+        self.values += batch[:, 0].size
+        # The narrowest types that hold a row's sums are several times faster.
+        square, row = (
+            (np.uint16, np.uint32) if batch.dtype == np.uint8 else (float,) * 2
+        )
+        self.sums += batch.sum(axis=3, dtype=row).sum(axis=(0, 2), dtype=float)
+        squares = np.square(batch, dtype=square).sum(axis=3, dtype=row)
+        self.squares += float(squares.sum(dtype=float))
 
     def mean_and_std(self) -> tuple[list[float], float]:
-        mean = self.sums / self.pixels
-        variance = self.squares / (self.pixels * len(mean)) - np.mean(mean**2)
+        mean = self.sums / self.values
+        variance = self.squares / (self.values * len(mean)) - np.mean(mean**2)
         return mean.tolist(), math.sqrt(max(variance, 0))
 
 
-def write_dataset(
+def _write_dataset(
     source: Source,
     folder: Path,
-    classes: Sequence[str],
     format: ImageFormat,
-    seed: int = 0,
-    skip_unreadable: bool = False,
-    workers: int | None = None,
+    seed: int,
+    skip_unreadable: bool,
+    workers: int | None,
 ) -> Dataset:
-    """Write `source` into `folder`, with labels that index `classes`."""
-    total, random = source.counts.total(), np.random.default_rng(seed)
-    record = np.dtype([("label", np.int32), ("pixels", np.uint8, format.shape)])
+    random = np.random.default_rng(seed)
+    entry = np.dtype([("row", np.uint32), ("pixels", format.dtype, format.shape)])
     folder.mkdir(exist_ok=True)
-    piles = [
-        folder / f"pile-{i}" for i in range(total * record.itemsize // PILE_BYTES + 1)
-    ]
-    labels = {name: label for label, name in enumerate(classes)}
-    counts: Counter[str] = Counter()
+    count = len(source) * entry.itemsize // PILE_BYTES + 1
+    piles = [folder / f"pile-{number}" for number in range(count)]
+    hashes = np.zeros(len(source), np.uint64)
     skipped, statistics = source.skipped.copy(), _Statistics(format.channels)
-    size = min(_BATCH_BYTES // record.itemsize + 1, 256)
 
-    with progress("reading", total, "image") as bar:
-        for batch in load_batches(
-            source.samples(), format, size, skip_unreadable, workers
-        ):
-            for message in batch.unreadable:
+    with progress("reading", len(source), "image") as bar:
+        for batch in read_batches(source, format, None, skip_unreadable, workers):
+            for message in batch.unreadable.values():
                 log.warning("skipped: %s", message)
                 skipped["unreadable images"] += 1
-            names = [sample.label for sample in batch.samples]
-            records = np.empty(len(names), record)
-            records["label"] = [labels[name] for name in names]
-            records["pixels"] = batch.pixels
-            dealt = random.integers(len(piles), size=len(records))
-            for pile in np.unique(dealt):
+            entries = np.empty(len(batch.rows), entry)
+            entries["row"], entries["pixels"] = batch.rows, batch.pixels
+            dealt = random.integers(len(piles), size=len(entries))
+            for pile in set(dealt.tolist()):
                 with piles[pile].open("ab") as file:
-                    file.write(records[dealt == pile].data)
-            counts.update(names)
+                    file.write(entries[dealt == pile].data)
+            hashes[batch.rows] = batch.hashes
             statistics.add(batch.pixels)
-            bar.update(len(names) + len(batch.unreadable))
-    if not counts:
-        raise Error("none of the images could be read")
+            bar.update(len(batch.rows) + len(batch.unreadable))
+    if not statistics.values:
+        raise Error(f"none of the images of {source.name} could be read")
 
     try:
-        _append_piles(folder, filter(Path.exists, piles), record, total, format, random)
+        filled = filter(Path.exists, piles)
+        order = _append_piles(folder, filled, entry, source.labels, format, random)
     except lmdb.Error as error:
         raise Error(f"cannot write the LMDB: {error}") from error
+    index.write_index(folder, source, hashes, order)
+    labels = source.labels[order]
     dataset = Dataset(
-        folder,
-        list(classes),
-        [counts[name] for name in classes],
-        replace(format, ink=statistics.darkest // statistics.images),
+        folder.resolve(),
+        source.classes,
+        np.bincount(labels[labels >= 0], minlength=len(source.classes)).tolist(),
+        format,
         *statistics.mean_and_std(),
         dict(skipped),
+        int((labels < 0).sum()),
+        index.digest(source.classes, labels, hashes[order]),
     )
     dataset.save()
     return dataset
@@ -130,30 +164,37 @@ def write_dataset(
 def _append_piles(
     folder: Path,
     piles: Iterable[Path],
-    record: np.dtype[np.void],
-    total: int,
+    entry: np.dtype[np.void],
+    labels: Labels,
     format: ImageFormat,
     random: np.random.Generator,
-) -> None:
+) -> Rows:
+    """Write the LMDB, and return the source's row for each of its records."""
     channels, height, width = format.shape
-    map_size, written = 2 * disk_needed(total, format), 0
+    order, written, vectors = [], 0, format.is_vector
     with (
-        lmdb.open(str(folder), map_size=map_size, sync=False, mode=0o666) as database,
-        progress("shuffling", total, "image") as bar,
+        records.create(folder, 2 * disk_needed(len(labels), format)) as database,
+        progress("shuffling", len(labels), "image") as bar,
     ):
         for pile in piles:
-            records = np.fromfile(pile, record)
+            entries = np.fromfile(pile, entry)
             pile.unlink()
-            labels, pixels = records["label"].tolist(), records["pixels"]
+            places = random.permutation(len(entries))
+            order.append(entries["row"][places])
+            pixels, shuffled = entries["pixels"], labels[order[-1]].tolist()
             with database.begin(write=True) as transaction:
-                for row in random.permutation(len(records)).tolist():
+                for place, label in zip(places.tolist(), shuffled, strict=True):
                     # A message that is reused keeps every value it was ever given.
                     datum = caffe_pb2.Datum(
-                        channels=channels, height=height, width=width
+                        channels=channels, height=height, width=width, label=label
                     )
-                    datum.label, datum.data = labels[row], pixels[row].tobytes()
-                    key = b"%010d" % written
+                    if vectors:
+                        datum.float_data.extend(pixels[place].ravel().tolist())
+                    else:
+                        datum.data = pixels[place].tobytes()
+                    key = records.KEY % written
                     transaction.put(key, datum.SerializeToString(), append=True)
                     written += 1
-            bar.update(len(records))
+            bar.update(len(entries))
         database.sync(True)
+    return np.concatenate(order).astype(np.int64)

@@ -5,21 +5,24 @@ bytes), width and height (uint16), all little-endian, then the rows of grey byte
 """
 
 import struct
-import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from centerloss.data.folders import is_litter
-from centerloss.data.images import MAX_SIDE, ImageFormat
-from centerloss.data.source import Sample, Source
-from centerloss.data.streams import DAMAGE, open_binary, plain_name
+from centerloss.data.images import MAX_SIDE, ImageFormat, Record, is_image
+from centerloss.data.readers.streams import DAMAGE, open_binary, pick, plain_name
+from centerloss.data.readers.trees import Tree
+from centerloss.data.source import UNLABELLED, Source, merge
 from centerloss.errors import Error
 from centerloss.report import progress
+
+_Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 FORMAT = ImageFormat(1, 120, 120, "glyph")
 _HEADER = struct.Struct("<I2sHH")
@@ -47,27 +50,50 @@ def is_download(name: str) -> bool:
 
 
 def open_gnt(paths: Sequence[Path]) -> Source:
+    return _open_files({str(path): partial(open_binary, path) for path in paths})
+
+
+def open_packed(tree: Tree) -> Source:
+    """The GNT files in an archive."""
+    names = [name for name in tree.names if name.lower().endswith(".gnt")]
+    if not names:
+        for name in tree.names:
+            refuse_other_downloads(f"{tree.path}/{name}")
+        raise Error(f"{tree.path} holds no images; if it holds other data, unpack it")
+    if tree.path.suffix.lower() != ".zip":  # Each would unpack all that lie before it.
+        raise Error(f"{tree.path} holds .gnt files; unpack it first")
+    source = _open_files({f"{tree.path}/{n}": partial(tree.open, n) for n in names})
+    beside = +Counter({"images beside GNT files": sum(map(is_image, tree.names))})
+    return replace(source, name=str(tree.path), skipped=source.skipped + beside)
+
+
+def _open_files(files: Mapping[str, _Opener]) -> Source:
     """Check and count every record, so that a fault shows before the long work."""
-    counts: Counter[str] = Counter()
-    empty = 0
-    with progress("checking", len(paths), "file") as bar:
-        for path in paths:
-            for sample in _read_path(path):
-                if sample is None:
-                    empty += 1
-                else:
-                    counts[sample.label] += 1
+    sources = []
+    with progress("checking", len(files), "file") as bar:
+        for name, opener in files.items():
+            sources.append(_open_file(name, opener))
             bar.update()
-    return Source(
-        counts,
-        lambda: (sample for path in paths for sample in _read_path(path) if sample),
-        +Counter({"empty records": empty}),
-        FORMAT,
+    return merge(sources)
+
+
+def _open_file(name: str, opener: _Opener) -> Source:
+    def records() -> Iterator[tuple[str, Record]]:
+        with opener() as file:
+            yield from read_records(file, name)
+
+    source = Source.of(
+        name,
+        (character or UNLABELLED for character, _ in records()),
+        lambda row: f"{name}#{row}",
+        lambda rows: (record for _, record in pick(records(), rows)),
+        format=FORMAT,
     )
+    return source.select(source.labels >= 0, "empty records")
 
 
-def read_records(file: IO[bytes], name: str) -> Iterator[Sample | None]:
-    """Yield each record of one GNT stream, and None for an empty record."""
+def read_records(file: IO[bytes], name: str) -> Iterator[tuple[str, Record]]:
+    """Each record's character and pixels. An empty record's character is ""."""
     offset = 0
 
     def fault(problem: str) -> Error:
@@ -86,13 +112,10 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Sample | None]:
             rows = file.read(width * height)
             if len(rows) < width * height:
                 raise fault("the file is cut off in a record's image; fetch it again")
-            if not rows:
-                yield None
-            elif character := _character(tag):
-                pixels = np.frombuffer(rows, np.uint8).reshape(1, height, width)
-                yield Sample(character, pixels)
-            else:
+            character = _character(tag) if rows else ""
+            if rows and not character:
                 raise fault(f"the tag {tag.hex(' ')} is not a GBK character")
+            yield character, Record(np.ndarray((height, width), np.uint8, rows))
             offset += size
     except DAMAGE as error:
         raise fault(f"the file is cut off or damaged ({error})") from error
@@ -105,37 +128,6 @@ def _character(tag: bytes) -> str:
     return text if len(text) == 1 and text >= " " and text != "\ufffd" else ""
 
 
-def _read_path(path: Path) -> Iterator[Sample | None]:
-    if path.suffix.lower() == ".zip":
-        yield from _read_zip(path)
-    else:
-        _refuse_other_downloads(str(path))
-        with open_binary(path) as file:
-            yield from read_records(file, str(path))
-
-
-def _read_zip(path: Path) -> Iterator[Sample | None]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = [
-                name
-                for name in sorted(archive.namelist())
-                if not any(map(is_litter, PurePosixPath(name).parts))
-            ]
-            members = [name for name in names if name.lower().endswith(".gnt")]
-            if not members:
-                for name in names:
-                    _refuse_other_downloads(f"{path}: {name}")
-                raise Error(f"{path} holds no .gnt files; if it has images, unpack it")
-            for name in members:
-                with archive.open(name) as file:
-                    yield from read_records(file, f"{path}: {name}")
-    except (*DAMAGE, UnicodeError) as error:
-        raise Error(f"{path} is cut off or damaged ({error})") from error
-    except RuntimeError as error:  # A password, or a method that Python lacks.
-        raise Error(f"cannot open {path} ({error}); unpack it first") from error
-
-
-def _refuse_other_downloads(name: str) -> None:
+def refuse_other_downloads(name: str) -> None:
     if what := _NOT_GNT.get(name[-4:].lower()):
         raise Error(f"{name} is {what}")

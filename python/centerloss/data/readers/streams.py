@@ -4,8 +4,14 @@ import gzip
 import lzma
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
+
+from centerloss.data.source import Rows
+
+Item = TypeVar("Item")
 
 # What the decompressors raise on a damaged stream.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
@@ -14,6 +20,14 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 def open_binary(path: Path) -> IO[bytes]:
     opener = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
     return cast("IO[bytes]", opener(path, "rb"))  # type: ignore[operator]
+
+
+def pick(items: Iterable[Item], rows: Rows) -> Iterator[Item]:
+    """Some ascending `rows` of what can only be read from its start."""
+    stream, passed = iter(items), 0
+    for row in map(int, rows):
+        yield from islice(stream, row - passed, row - passed + 1)
+        passed = row + 1
 
 
 def plain_name(name: str) -> str:

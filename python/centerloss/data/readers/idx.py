@@ -3,7 +3,6 @@
 import math
 import re
 import struct
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from centerloss.data.images import ImageFormat
-from centerloss.data.source import Sample, Source
-from centerloss.data.streams import DAMAGE, open_binary, plain_name
+from centerloss.data.images import ImageFormat, Record
+from centerloss.data.readers.streams import DAMAGE, open_binary, pick, plain_name
+from centerloss.data.source import Rows, Source
 from centerloss.errors import Error
 
 _LABEL_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4"}
@@ -27,7 +26,7 @@ def is_idx(name: str) -> bool:
 def find(folder: Path, kind: str) -> dict[str, Path]:
     """The "images" or "labels" files by prefix, such as "train-"; one copy of each."""
     found: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.glob("*[iI][dD][xX]*")):
         match = _NAME.fullmatch(plain_name(path.name))
         if match and match[2] == kind and path.is_file() and path.name[0] != ".":
             found.setdefault(match[1], path)
@@ -61,21 +60,23 @@ def open_idx(path: Path) -> Source:
             )
         format = ImageFormat(math.prod(shape[3:]), shape[1], shape[2])
 
-    def samples() -> Iterator[Sample]:
+    def records() -> Iterator[bytes]:
         size = math.prod(format.shape)
         with _reading(images) as (file, _, _):
-            for index, label in enumerate(labels):
+            for index in range(len(labels)):
                 record = file.read(size)
                 if len(record) < size:
                     raise EOFError(f"it ends in image {index + 1} of {len(labels)}")
-                rgb = np.frombuffer(record, np.uint8).reshape(*format.shape[1:], -1)
-                yield Sample(str(label), rgb.transpose(2, 0, 1)[::-1])
-            if file.read(1):  # Reading to the end also checks gzip's checksum.
-                raise EOFError(f"it goes on after its {len(labels)} images")
+                # Reading to the end also checks gzip's checksum.
+                if index + 1 == len(labels) and file.read(1):
+                    raise EOFError(f"it goes on after its {len(labels)} images")
+                yield record
 
-    values, sizes = np.unique(labels, return_counts=True)
-    counts = Counter({str(v): int(n) for v, n in zip(values, sizes, strict=True)})
-    return Source(counts, samples, format=format)
+    def read(rows: Rows) -> Iterator[Record]:
+        size = format.height, format.width, format.channels
+        return (Record(np.ndarray(size, np.uint8, r)) for r in pick(records(), rows))
+
+    return Source.of(images, labels, lambda row: f"{images}#{row}", read, format=format)
 
 
 @contextmanager

@@ -1,0 +1,274 @@
+"""Images as a center loss model takes them. This file needs only NumPy and Pillow.
+
+    import prepare
+    batch = prepare.load(["a.jpg", "b.png"])  # uint8 (N, rows, columns, RGB or grey)
+
+`load` reads the size and the fit from the `model.json` beside this file. Training
+prepared its images with this same code.
+"""
+
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter, ImageOps, JpegImagePlugin, UnidentifiedImageError
+
+# A file, a file's bytes, a PIL image, or an array of (rows, columns[, RGB[A]]).
+Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+Format = Mapping[str, Any]  # channels, height, width, fit, ink, black, white
+
+MAX_JPEG_PIXELS = 500_000_000
+OVERSHOOT = 0.01  # The share of its range by which a deep image may pass it.
+_ORIENTATION = 0x0112
+_GREY_MODES = ("1", "L", "LA", "F")
+_WORKING_SIDE = 768
+_GRID = 32  # Cells along the longer side in the estimate of the paper's brightness.
+_HAZE = 24  # In grey levels, at most.
+_LEAST_CONTRAST = 0.08
+
+
+class ImageError(ValueError):
+    """An image cannot be read or prepared."""
+
+
+def load(
+    images: Picture | Iterable[Picture],
+    description: str | os.PathLike[str] | None = None,
+) -> NDArray[np.uint8]:
+    """Prepare one image, or a list of them, for the model of `description`."""
+    path = Path(description or Path(__file__).with_name("model.json"))
+    format = json.loads(path.read_bytes())["format"]
+    one = isinstance(images, str | os.PathLike | bytes | Image.Image) or (
+        isinstance(images, np.ndarray) and is_one_image(images)
+    )
+    listed: Any = [images] if one else images
+    prepared = []
+    for number, image in enumerate(listed):
+        try:
+            prepared.append(prepare(image, format))
+        except ImageError as error:
+            name = image if isinstance(image, str | os.PathLike) else f"image {number}"
+            raise ImageError(f"cannot read {name}: {error}") from error
+    return np.stack(prepared)
+
+
+def prepare(image: Picture, format: Format) -> NDArray[np.uint8]:
+    """Decode `image`, turn it upright and fit it: uint8 (rows, columns, channels)."""
+    glyph = format["fit"] == "glyph"
+    if isinstance(image, np.ndarray):
+        if not is_one_image(image) or not image.size:
+            raise ImageError(f"its shape {image.shape} is not (rows, columns[, RGB])")
+        if image.dtype != np.uint8:
+            image = _to_bytes(image, format)
+        if not glyph and image.shape[2:] != (4,):
+            return resize(image, format)
+        image = _from_array(image)
+    with _opened(image) as picture:
+        if picture is not image:  # The caller's own picture must not change.
+            # JPEG decodes several times faster at a fraction of its size.
+            side = 2 * max(format["height"], format["width"])
+            picture.draft(None, (_WORKING_SIDE,) * 2 if glyph else (side, side))
+        plain = _flatten(_upright(picture), format)
+        return _fit(_isolate(plain, format["ink"]) if glyph else plain, format)
+
+
+def resize(pixels: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
+    """Only the last step, for pixels that are ready but for their size or colours."""
+    shape = format["height"], format["width"], format["channels"]
+    if (*pixels.shape, 1)[:3] == shape:
+        return pixels.reshape(shape)
+    return _fit(_from_array(pixels), format)
+
+
+def is_one_image(array: NDArray[Any]) -> bool:
+    return array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+
+
+def inspect(image: Picture) -> tuple[int, int, int, bool]:
+    """Channels, height and width once upright, and whether it has more than 8 bits."""
+    if isinstance(image, np.ndarray):
+        height, width, channels = (*image.shape, 1)[:3]
+        return min(channels, 3), height, width, image.dtype != np.uint8
+    with _opened(image) as picture:
+        width, height = picture.size
+        # Pillow gives a TIFF's size as it will be after the turn.
+        if picture.format != "TIFF" and _orientation(picture) in (5, 6, 7, 8):
+            width, height = height, width
+        deep = _is_deep(picture)
+        return 1 if deep or picture.mode in _GREY_MODES else 3, height, width, deep
+
+
+def deep_values(image: Picture) -> NDArray[Any] | None:
+    """The values of an image of more than 8 bits, as they are stored."""
+    if isinstance(image, np.ndarray):
+        return None if image.dtype == np.uint8 else image
+    with _opened(image) as picture:
+        return np.asarray(picture) if _is_deep(picture) else None
+
+
+@contextmanager
+def _opened(image: Any) -> Iterator[Image.Image]:
+    try:
+        if isinstance(image, Image.Image):
+            yield image
+            return
+        # A stream and not a name: Pillow scrambles a turned TIFF that it can map.
+        with ExitStack() as held:
+            if isinstance(image, bytes):
+                yield _decoder(io.BytesIO(image))
+            else:
+                yield _decoder(held.enter_context(open(image, "rb")))
+    except UnidentifiedImageError:
+        raise ImageError("it is not in a known image format") from None
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
+        raise ImageError(getattr(error, "strerror", None) or str(error)) from error
+
+
+def _decoder(file: IO[bytes]) -> Image.Image:
+    if file.read(3) != b"\xff\xd8\xff":
+        return Image.open(file)
+    # Image.open refuses the largest phone photos, though a draft of one is small.
+    file.seek(0)
+    picture = JpegImagePlugin.JpegImageFile(file)
+    if picture.width * picture.height > MAX_JPEG_PIXELS:
+        raise ImageError(
+            f"it is {picture.width}x{picture.height}, and the limit is "
+            f"{MAX_JPEG_PIXELS // 10**6} megapixels"
+        )
+    return picture
+
+
+def _from_array(pixels: NDArray[np.uint8]) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _orientation(picture: Image.Image) -> Any:
+    return picture.getexif().get(_ORIENTATION, 1)
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Load and turn it. A TIFF turns itself as it loads, and drops its tag."""
+    tiles = getattr(picture, "tile", None)
+    wide_colour = tiles and picture.mode != "L" and ";16" in str(tiles[0][3])
+    picture.load()
+    # Pillow keeps only the upper byte of 16-bit colour.
+    if wide_colour and not _is_deep(picture) and np.asarray(picture).max() < 16:
+        raise ImageError("its 16-bit colours use 12 bits or fewer; save it with 8 bits")
+    return picture if _orientation(picture) == 1 else ImageOps.exif_transpose(picture)
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    return picture.mode[0] in "IF"
+
+
+def _flatten(picture: Image.Image, format: Format) -> Image.Image:
+    """Bring deep images to 8 bits, which Pillow would clip, and alpha onto white."""
+    if _is_deep(picture):
+        return Image.fromarray(_to_bytes(np.asarray(picture), format))
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        return Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture
+
+
+def _to_bytes(values: NDArray[Any], format: Format) -> NDArray[np.uint8]:
+    """Scale by the data set's black and white, and never by this image's own."""
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
+        raise ImageError("it has values that are not finite")
+    black, white = format.get("black", 0), format.get("white", 0)
+    if not white:  # The data set had 8 bits, so only a type's whole range will do.
+        white = 1 if values.dtype.kind in "fb" else 65535
+        if white > 1 and 0 < high < 4096:
+            raise ImageError(
+                f"it has more than 8 bits but no value above {high:g}, so what stands "
+                "for white is unknown; save it with 8 bits"
+            )
+    slack = OVERSHOOT * (white - black)
+    if low < black - slack or high > white + slack:
+        raise ImageError(
+            f"its values go from {low:g} to {high:g}, where {black:g} stands for black "
+            f"and {white:g} for white; scale it so, or save it with 8 bits"
+        )
+    scaled = (values.astype(np.float32) - black) / np.float32((white - black) / 255)
+    result: NDArray[np.uint8] = scaled.round().clip(0, 255).astype(np.uint8)
+    return result
+
+
+def _fit(picture: Image.Image, format: Format) -> NDArray[np.uint8]:
+    channels, size = format["channels"], (format["width"], format["height"])
+    mode = "L" if channels == 1 else "RGB"
+    if picture.mode != mode:
+        picture = picture.convert(mode)
+    if format["fit"] == "crop":
+        picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
+    elif picture.size != size:
+        picture = picture.resize(size, Image.Resampling.BILINEAR)
+    return np.frombuffer(picture.tobytes(), np.uint8).reshape(*size[::-1], channels)
+
+
+def _isolate(image: Image.Image, ink: int) -> Image.Image:
+    """Return the character cropped to its strokes, on white, `ink` at its darkest."""
+    grey = image.convert("L")
+    grey.thumbnail((_WORKING_SIDE, _WORKING_SIDE))
+    darkness = _darkness(ImageOps.invert(grey) if _is_light_on_dark(grey) else grey)
+    peak = _peak(darkness)
+    if peak < _LEAST_CONTRAST:
+        raise ImageError("it shows no strokes; give one character on plain paper")
+    top, bottom, left, right = _bounds(darkness > 0.35 * peak)
+    floor = 0.15 * peak  # The paper's grain.
+    strokes = np.clip((darkness[top:bottom, left:right] - floor) / (peak - floor), 0, 1)
+    return Image.fromarray((255 - strokes * (255 - ink)).round().astype(np.uint8))
+
+
+def _is_light_on_dark(grey: Image.Image) -> bool:
+    """Whether it is mostly dark, and what is light is too thin to be a sheet."""
+    pixels = np.asarray(grey, np.float32)
+    coarse = grey.resize((_GRID, _GRID), Image.Resampling.NEAREST)
+    widest = np.asarray(coarse.filter(ImageFilter.MinFilter(9))).max()
+    lightest, darkest = _peak(pixels), -_peak(-pixels)
+    return bool(np.median(pixels) < 128 and widest < (lightest + darkest) / 2)
+
+
+def _darkness(grey: Image.Image) -> NDArray[np.float32]:
+    """How far each pixel lies below the paper around it: 0 is paper, 1 is black."""
+    cells = pixels = np.asarray(grey)
+    cell = math.ceil(max(grey.size) / _GRID)
+    for axis, length in enumerate(pixels.shape):
+        cells = np.maximum.reduceat(cells, np.arange(0, length, cell), axis)
+    # Widening the light wipes out strokes. Widening the dark by a little more brings
+    # back shadows and the table beside the sheet, so that their edges are no strokes.
+    paper = Image.fromarray(cells).filter(ImageFilter.MaxFilter(9))
+    paper = paper.filter(ImageFilter.MinFilter(13))
+    paper = paper.resize(grey.size, Image.Resampling.BILINEAR)
+    below = np.asarray(paper, np.float32) - pixels
+    # Grain, and light that fades toward an edge, leave a faint haze.
+    haze = Image.fromarray(below.clip(0, _HAZE).astype(np.uint8))
+    haze = haze.resize(cells.shape[::-1], Image.Resampling.NEAREST)
+    haze = haze.filter(ImageFilter.MedianFilter(9))
+    below -= np.asarray(haze.resize(grey.size, Image.Resampling.BILINEAR))
+    darkness: NDArray[np.float32] = below / max(int(cells.max()), 1)
+    return darkness
+
+
+def _peak(darkness: NDArray[np.float32]) -> float:
+    # Not the maximum, which one speck or noisy pixel would set.
+    rank = max(darkness.size // 2000, 1)
+    return float(np.partition(darkness.ravel(), -rank)[-rank])
+
+
+def _bounds(strokes: NDArray[np.bool_]) -> tuple[int, int, int, int]:
+    """The box around the strokes, without specks that lie well outside them."""
+    points = np.argwhere(strokes)
+    low, high = np.quantile(points, [0.02, 0.98], axis=0)
+    reach = 0.3 * (high - low).max() + 1
+    near = points[((points >= low - reach) & (points <= high + reach)).all(axis=1)]
+    (top, left), (bottom, right) = near.min(axis=0), near.max(axis=0) + 1
+    return int(top), int(bottom), int(left), int(right)

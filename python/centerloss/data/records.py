@@ -1,0 +1,85 @@
+"""An LMDB of Caffe's Datum records."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import lmdb
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from caffe.proto import caffe_pb2
+from centerloss.data.images import AnyImage, Record
+from centerloss.data.source import Rows
+from centerloss.errors import Error
+
+KEY = b"%010d"  # Of a record of ours, from its row.
+
+# A process may open an LMDB only once, so all that read one share its handle.
+_handles: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def is_lmdb(path: Path) -> bool:
+    return (path / "data.mdb").is_file()
+
+
+def create(path: Path, size: int) -> Any:
+    return _open(path, map_size=size, sync=False, mode=0o666)
+
+
+def all_datums(path: Path) -> Iterator[Any]:
+    with _transaction(path) as transaction:
+        values = transaction.cursor().iternext(keys=False)
+        yield from map(caffe_pb2.Datum.FromString, values)
+
+
+def datums_at(path: Path, rows: Rows) -> Iterator[Any]:
+    """Records of an LMDB of ours, whose keys are their rows."""
+    with _transaction(path) as transaction:
+        for row in rows:
+            if (value := transaction.get(KEY % row)) is None:
+                raise DecodeError(f"it lacks record {row}")
+            yield caffe_pb2.Datum.FromString(value)
+
+
+def image_of(datum: Any, path: Path) -> AnyImage:
+    data: bytes = datum.data
+    if datum.encoded:
+        return data
+    shape = datum.channels, datum.height, datum.width
+    if not data and len(datum.float_data) == math.prod(shape) == max(shape) > 0:
+        return Record(np.array(datum.float_data, np.float32))
+    if shape[0] not in (1, 3) or not 0 < len(data) == math.prod(shape):
+        raise Error(f"a record of {path} is neither an image of bytes nor a vector")
+    return Record(np.ndarray(shape, np.uint8, data)[::-1].transpose(1, 2, 0))
+
+
+def _open(path: Path, **options: Any) -> Any:
+    return lmdb.open(os.fsencode(path), **options)  # The name need not be UTF-8.
+
+
+@contextmanager
+def _transaction(path: Path) -> Iterator[Any]:
+    try:
+        status = (path / "data.mdb").stat()
+        with _opening:
+            database = _handles.get(key := (status.st_dev, status.st_ino))
+            if database is None:
+                # No lock: the disk may be read-only, and closing a second handle on
+                # the lock file would release those of a Caffe in this process.
+                database = _open(path, readonly=True, lock=False)
+                _handles[key] = database
+        # Reading past the end of a mapped file would kill the process.
+        pages = database.info()["last_pgno"] + 1
+        if status.st_size < pages * database.stat()["psize"]:
+            raise DecodeError("it is cut off")
+        with database.begin() as transaction:
+            yield transaction
+    except (lmdb.Error, DecodeError, OSError) as error:
+        raise Error(f"cannot read the LMDB {path}: {error}") from error
