@@ -1,6 +1,7 @@
 """A run's folder: a net, its named class tables, and what it was trained on."""
 
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe.proto import caffe_pb2
+from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
+from centerloss.data.seen import Seen
 from centerloss.errors import Error
 from centerloss.files import Kind, PathLike, read_json, write_json
 from centerloss.nets.loading import read_prototxt, up_to
@@ -151,6 +154,25 @@ class Run:
     @property
     def trained_classes(self) -> set[str]:
         return {*self.classes, *self.earlier_classes}
+
+    def seen(self) -> Seen | None:
+        """The images that it was trained on, if they are known."""
+        if (self.path / SEEN).is_file():
+            return Seen.load(self.path / SEEN)
+        # Format version 1 has only the place where its training set lay.
+        with suppress(Error, OSError, IndexError):
+            net = read_prototxt(self.path / "train.prototxt", caffe_pb2.NetParameter())
+            source = net.layer[0].data_param.source
+            if source and self.was_started_on(data := Dataset.open(source)):
+                return Seen.of(data)
+        return None
+
+    def was_started_on(self, data: Dataset) -> bool:
+        if self.data:
+            return self.data == data.digest
+        # Format version 1 has no digest, but its mean is an exact sum of the pixels.
+        ours = self.classes, self.format, self.mean
+        return ours == (data.classes, data.format, data.mean)
 
 
 def weights_of(state: Path) -> Path:
