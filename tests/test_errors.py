@@ -29,6 +29,11 @@ CONVOLUTION = """layer { name: "conv" type: "Convolution" bottom: "x" top: "conv
   convolution_param { num_output: 1 kernel_size: 1 %s } }"""
 
 
+def layer(kind, settings):
+    return f"""layer {{ name: "a" type: "{kind}" bottom: "x" top: "a"
+      {kind.lower()}_param {{ {settings} }} }}"""
+
+
 @pytest.mark.parametrize(
     ("settings", "extra", "message"),
     [
@@ -88,10 +93,30 @@ def test_bad_label(tmp_path, device, head, layer, label, message):
     assert centers(solver.net).any()
 
 
-def test_accuracy_checks_labels_too(tmp_path, device):
-    layer = 'layer { name: "top1" type: "Accuracy" bottom: ["x", "y"] top: "top1" }'
-    with pytest.raises(caffe.Error, match=r"'top1'.*label 3,"):
-        make_net(tmp_path, inputs() + layer).forward(x=np.ones((8, 3)), y=np.arange(8))
+@pytest.mark.parametrize("kind", ["Accuracy", "HingeLoss", "MultinomialLogisticLoss"])
+def test_caffes_layers_check_labels_too(tmp_path, device, kind):
+    head = f'layer {{ name: "head" type: "{kind}" bottom: ["x", "y"] top: "head" }}'
+    with pytest.raises(caffe.Error, match=r"'head'.*label 3,"):
+        make_net(tmp_path, inputs() + head).forward(x=np.ones((8, 3)), y=np.arange(8))
+
+
+def test_embed_checks_its_indices(tmp_path, device):
+    net = make_net(
+        tmp_path, inputs((2,)) + layer("Embed", "num_output: 1 input_dim: 3")
+    )
+    with pytest.raises(caffe.Error, match=r"Value 1 is 3.*input_dim"):
+        net.forward(x=[2, 3], y=[0, 0])
+
+
+@pytest.mark.parametrize("engine", ["CAFFE", "DEFAULT"])
+@pytest.mark.parametrize("pool", ["MAX", "AVE"])
+def test_pooling_window_past_the_edge(tmp_path, device, pool, engine):
+    settings = f"kernel_size: 1 stride: 3 pool: {pool} engine: {engine}"
+    net = make_net(tmp_path, inputs((2, 1, 1, 6)) + layer("Pooling", settings))
+    x = np.arange(1, 13).reshape(2, 1, 1, 6)
+    assert list(net.forward(x=x, y=[0, 0])["a"].flat) == [1, 4, 0, 7, 10, 0]
+    net.blobs["a"].diff[...] = 1
+    assert list(net.backward()["x"].flat) == [1, 0, 0] * 4
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
@@ -146,6 +171,13 @@ def test_refused_shape_leaves_the_blob_alone(tmp_path):
         (data_layer("db", 2).replace("LMDB", "LMDB prefetch: 0"), "prefetch is 0"),
         (inputs((1, 1, 3, 3)) + CONVOLUTION % "group: 0", "'conv'.*group is 0"),
         (inputs((1, 1, 3, 3)) + CONVOLUTION % "dilation: 0", "'conv'.*dilation"),
+        (inputs((1, 3, 3, 3)) + CONVOLUTION % "group: 2", "not divide.*3 channels"),
+        (inputs((1, 1, 3, 3)) + layer("Pooling", "kernel_size: 9"), "too small"),
+        (inputs((1, 1, 3, 3)) + layer("Pooling", "kernel_size: 1 stride: 0"), "stride"),
+        (inputs() + layer("Dropout", "dropout_ratio: 1"), "dropout_ratio is 1"),
+        (inputs() + layer("Python", "module: 'absent'"), "'absent'.*PYTHONPATH"),
+        (inputs() + layer("Python", "module: 'os' layer: 'A'"), "no class 'A'"),
+        ("# Nothing yet.", "only comments"),
     ],
     ids=lambda value: "" if "layer {" in value else value,
 )
@@ -185,6 +217,37 @@ def test_image_list_as_people_save_it(tmp_path, separator):
     (tmp_path / "list").write_text("\ufeff" + " \r\n\r\n".join(lines) + "\r\n")
     net = make_net(tmp_path, "\ufeff" + image_layer(tmp_path / "list", 5))
     assert list(net.forward()["y"]) == [0, 1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_comment_ends_with_its_line(tmp_path, end):
+    text = inputs() + "# The loss.\n" + center_loss()
+    assert "center" in make_net(tmp_path, text.replace("\n", end)).layer_dict
+
+
+def test_hdf5_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows, width in [("a.h5", 1, 2), ("my b.h5", 2, 2), ("wide.h5", 1, 3)]:
+        output = f"""layer {{ name: "out" type: "HDF5Output" bottom: ["x", "y"]
+          hdf5_output_param {{ file_name: "{name}" }} }}"""
+        x, y = np.ones((rows, width)), [rows] * rows
+        make_net(tmp_path, inputs(x.shape) + output).forward(x=x, y=y)
+
+    def read(lines, top="label", source="list"):
+        (tmp_path / "list").write_text(lines)
+        text = f"""layer {{ name: "in" type: "HDF5Data" top: "data" top: "{top}"
+          hdf5_data_param {{ source: "{source}" batch_size: 5 }} }}"""
+        return list(make_net(tmp_path, text).forward()[top].flat)
+
+    assert read('\ufeff"my b.h5",\r\ra.h5 a.h5\r\nmy b.h5 ') == [2, 2, 1, 1, 2]
+    for arguments, message in [
+        (["a.h5\nc.h5"], "list:2: there is no file 'c.h5'"),
+        (["a.h5\nwide.h5"], "rows of wide.h5 have another shape"),
+        (["a.h5", "labels"], "a.h5 has no array 'labels'"),
+        (["", "label", "a.h5"], "a.h5 is an HDF5 file"),
+    ]:
+        with pytest.raises(caffe.Error, match=message):
+            read(*arguments)
 
 
 def test_image_list_names_the_line_without_a_label(tmp_path):

@@ -46,11 +46,29 @@ class PythonLayer : public Layer {
   }
 };
 
+py::object LayerClass(const caffe::PythonParameter& python) {
+  REFUSE_IF(python.module().empty())
+      << "Name the layer's `module` and `layer` in python_param.";
+  py::module_ module;
+  try {
+    module = py::module_::import(python.module().c_str());
+  } catch (py::error_already_set& error) {
+    // Any other error is in the user's code, and its traceback shows where.
+    REFUSE_IF(error.matches(PyExc_ModuleNotFoundError))
+        << "Cannot import '" << python.module()
+        << "': " << string(py::str(error.value()))
+        << ". Install that, or put its folder on PYTHONPATH.";
+    throw;
+  }
+  REFUSE_IF(!py::hasattr(module, python.layer().c_str()))
+      << "'" << python.module() << "' has no class '" << python.layer() << "'.";
+  return module.attr(python.layer().c_str());
+}
+
 shared_ptr<Layer> CreatePythonLayer(const caffe::LayerParameter& param) {
   py::gil_scoped_acquire gil;
   const caffe::PythonParameter& python = param.python_param();
-  const py::object layer = py::module_::import(python.module().c_str())
-                               .attr(python.layer().c_str())(param);
+  const py::object layer = LayerClass(python)(param);
   REFUSE_IF(!py::isinstance<Layer>(layer))
       << python.module() << "." << python.layer()
       << " must be a subclass of caffe.Layer.";

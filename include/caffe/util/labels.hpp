@@ -10,6 +10,10 @@ template <typename Dtype>
 void CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
                  int ignore_label);
 
+/// The same for the rows that an Embed layer looks up.
+template <typename Dtype>
+void CheckIndices(const Blob<Dtype>& indices, int rows);
+
 }  // namespace caffe
 
 #endif  // CAFFE_UTIL_LABELS_HPP_

@@ -35,6 +35,20 @@ void CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
   }
 }
 
+template <typename Dtype>
+void CheckIndices(const Blob<Dtype>& indices, int rows) {
+  const centerloss::LabelSet set{rows, false, 0};
+  const Dtype* values = indices.cpu_data();
+  for (int i = 0; i < indices.count(); ++i) {
+    REFUSE_IF(set.ClassOf(values[i]) == centerloss::kBadLabel)
+        << "Value " << i << " is " << std::setprecision(9) << values[i]
+        << ". Give whole numbers from 0 to " << rows - 1
+        << ", or raise input_dim.";
+  }
+}
+
+template void CheckIndices(const Blob<float>&, int);
+template void CheckIndices(const Blob<double>&, int);
 template void CheckLabels(const Blob<float>&, int, bool, int);
 template void CheckLabels(const Blob<double>&, int, bool, int);
 
