@@ -1,0 +1,58 @@
+#include "caffe/util/rows.hpp"
+
+#include <dnnl.h>
+
+#include <type_traits>
+
+#include "caffe/util/labels.hpp"
+#include "caffe/util/math_functions.hpp"
+
+namespace caffe::rows {
+
+template <typename T>
+void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,
+              const T* b, T* c) {
+  const auto op = [](bool flip) { return flip ? CblasTrans : CblasNoTrans; };
+#ifndef CPU_ONLY
+  if (OnGpu()) {
+    return caffe_gpu_gemm<T>(op(flip_a), op(flip_b), m, n, k, 1, a, b, 0, c);
+  }
+#endif
+  if constexpr (std::is_same_v<T, float>) {
+    CHECK_EQ(dnnl_sgemm(flip_a ? 'T' : 'N', flip_b ? 'T' : 'N', m, n, k, 1, a,
+                        flip_a ? m : k, b, flip_b ? k : n, 0, c, n),
+             dnnl_success);
+  } else {
+    caffe_cpu_gemm<T>(op(flip_a), op(flip_b), m, n, k, 1, a, b, 0, c);
+  }
+}
+
+template <typename T>
+void CheckOneLabelEach(const vector<Blob<T>*>& bottom) {
+  REFUSE_IF(bottom[0]->num_axes() < 2 || bottom[0]->count() == 0)
+      << "The first bottom has shape " << bottom[0]->shape_string()
+      << ". It needs a row of values for each sample, and the labels go "
+         "second.";
+  REFUSE_IF(bottom.size() > 1 && bottom[1]->count() != bottom[0]->shape(0))
+      << "The first bottom has " << bottom[0]->shape(0) << " rows, but the "
+      << "labels have shape " << bottom[1]->shape_string()
+      << ". Give one label for each row, as the second bottom.";
+}
+
+template <typename T>
+centerloss::LabelSet CheckedLabels(const LayerParameter& layer,
+                                   const Blob<T>& labels, int classes) {
+  const LossParameter& loss = layer.loss_param();
+  CheckLabels(labels, classes, loss.has_ignore_label(), loss.ignore_label());
+  return {classes, loss.has_ignore_label(), loss.ignore_label()};
+}
+
+#define INSTANTIATE_ROWS(T)                                                  \
+  template void Multiply(bool, bool, int, int, int, const T*, const T*, T*); \
+  template void CheckOneLabelEach(const vector<Blob<T>*>&);                  \
+  template centerloss::LabelSet CheckedLabels(const LayerParameter&,         \
+                                              const Blob<T>&, int)
+INSTANTIATE_ROWS(float);
+INSTANTIATE_ROWS(double);
+
+}  // namespace caffe::rows
