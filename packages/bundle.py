@@ -20,8 +20,10 @@ CONDA = Path(os.environ["CONDA_PREFIX"]).resolve()
 SITE = Path(sysconfig.get_path("platlib"))
 PLATFORM = "manylinux_2_28_x86_64"
 NVIDIA = ("cublas", "cudart", "cudnn", "curand", "nccl")
-# On every system that manylinux covers.
-SYSTEM = ("libgcc_s.so.1", "libz.so.1")
+# Names of libraries and of their symbols' versions. Each new one is as long as the
+# old, so nothing in a file moves.
+PRIVATE_CXX = {"libstdc++": "libstdcxx", "GLIBCXX_": "CAFFECX_", "CXXABI_": "CAFABI_"}
+PRIVATE_GCC = {"libgcc_s": "libgcc_c", "GCC_": "CAF_"}
 
 
 def run(*command: str | Path) -> str:
@@ -40,7 +42,7 @@ def conda_libraries(binaries: list[Path]) -> dict[str, Path]:
     # ldd lists a file once, whichever of its names are asked for.
     for name in list(names):
         names.update(run("patchelf", "--print-needed", CONDA / "lib" / name).split())
-    files = {name: CONDA / "lib" / name for name in names.difference(SYSTEM)}
+    files = {name: CONDA / "lib" / name for name in names - {"libz.so.1"}}
     # The environment passes LLVM's OpenMP off as GCC's. LLVM's aborts the
     # process when it meets Intel's, which MKL brings.
     files["libgomp.so.1"] = CONDA / "lib/libgomp.so"
@@ -51,21 +53,20 @@ def use_private_runtime(file: Path) -> None:
     """Tie `file` to our copy of libstdc++, under names that nothing else has.
 
     conda-forge's libraries need a later libstdc++ than manylinux promises, and by
-    the time that they load, NumPy has loaded the system's. The new names are as
-    long as the old, so nothing in the file moves.
+    the time that they load, NumPy has loaded the system's.
     """
     with file.open("r+b") as stream:
         elf = ELFFile(stream)
         strings = elf.get_section_by_name(".dynstr")
-        names = (
-            strings.data()
-            .replace(b"\0libstdc++.so.6\0", b"\0libstdcxx.so.6\0")
-            .replace(b"\0GLIBCXX_", b"\0CAFFECX_")
-            .replace(b"\0CXXABI_", b"\0CAFABI_")
-        )
+        names = strings.data()
+        # Exceptions need the system's libgcc. Ours is only for the libraries, such
+        # as Highway, that ask it for GCC 12's half-precision arithmetic.
+        late_libgcc = re.search(rb"\0GCC_1\d\.", names)
+        for old, new in (PRIVATE_CXX | (PRIVATE_GCC if late_libgcc else {})).items():
+            names = names.replace(f"\0{old}".encode(), f"\0{new}".encode())
         stream.seek(strings["sh_offset"])
         stream.write(names)
-        if not file.name.startswith("libstdcxx"):
+        if not file.name.startswith(PRIVATE_CXX["libstdc++"]):
             return
         # The loader merges "unique" symbols across copies whatever their version,
         # which would corrupt the locales of both. They become ordinary ones.
@@ -78,11 +79,16 @@ def use_private_runtime(file: Path) -> None:
         stream.write(symbols)
 
 
+def private(name: str) -> str:
+    stem, dot, version = name.partition(".")
+    return (PRIVATE_CXX | PRIVATE_GCC).get(stem, stem) + dot + version
+
+
 def stage(libraries: dict[str, Path], folder: Path) -> None:
     """Put copies in `folder`, where auditwheel will find them."""
     folder.mkdir()
     for name, file in libraries.items():
-        link, copy = (folder / n.replace("c++", "cxx") for n in (name, file.name))
+        link, copy = folder / private(name), folder / private(file.name)
         if not copy.exists():
             run("strip", "--strip-unneeded", file, "-o", copy)
             use_private_runtime(copy)
