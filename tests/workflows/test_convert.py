@@ -1,5 +1,5 @@
-import io
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -14,6 +14,7 @@ from PIL import Image
 from workflow_samples import (
     COMMAND,
     contents,
+    encoded,
     pattern,
     run_cli,
     write_folders,
@@ -24,7 +25,6 @@ import centerloss
 from caffe.proto import caffe_pb2
 from centerloss import Error
 from centerloss.data import batches, writer
-from centerloss.data.images import ImageFormat
 
 
 def datums(path):
@@ -126,34 +126,6 @@ def test_an_ordinary_messy_folder(tmp_path):
     assert "without an image extension: 1" in result.stderr
 
 
-def encoded(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def test_rotation_alpha_and_depth_give_the_plain_image():
-    grey = pattern(0, 0)[:12, :, 0]
-    load = ImageFormat(1, 12, 16).load
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    black_ink = np.dstack([np.zeros((12, 16, 3), np.uint8), 255 - grey])
-    for variant in (
-        encoded(Image.fromarray(np.rot90(grey)), exif=exif),
-        encoded(Image.fromarray(black_ink)),
-        encoded(Image.fromarray(grey.astype(np.uint16) * 257)),
-        encoded(Image.fromarray(grey.astype(np.float32) / 255), "TIFF"),
-        encoded(Image.fromarray(grey).convert("P"), "GIF"),
-    ):
-        np.testing.assert_allclose(load(variant)[0].astype(int), grey, atol=1)
-
-
-def test_crop_keeps_the_middle():
-    wide = np.zeros((4, 40), np.uint8)
-    wide[:, 10:30] = 200
-    assert (ImageFormat(1, 4, 4, "crop").load(Image.fromarray(wide)) == 200).all()
-
-
 def test_an_unreadable_image_is_named_and_nothing_is_left(tmp_path):
     source = write_folders(tmp_path / "in", range(2), range(3))
     bad = source / "c1/c1_0001.png"
@@ -210,49 +182,6 @@ def test_lack_of_disk_is_found_first(photos, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a 1.png 1\nb.png 70\nsub/c.png 7\n",
-        "\ufeffa 1.png\t1\r\n\r\nb.png\t070\r\nsub\\c.png\t7",
-        'My list\npath,label\n"a 1.png",1,,\n,,\nb.png,70.0\n/sub/c.png,7\n',
-        "# images\na 1.png ; 1\nb.png;70\n  sub/c.png   7  \n",
-    ],
-)
-def test_lists_map_sparse_labels_however_they_are_typed(tmp_path, text):
-    (tmp_path / "sub").mkdir()
-    for name, value in (("a 1.png", 1), ("b.png", 70), ("sub/c.png", 7)):
-        Image.new("L", (2, 2), value).save(tmp_path / name)
-    (tmp_path / "list.txt").write_bytes(text.encode())
-    dataset = centerloss.convert(tmp_path / "list.txt", tmp_path / "out")["all"]
-    assert dataset.classes == ["1", "7", "70"]
-    assert {(d.label, d.data[0]) for d in datums(dataset.path)} == {
-        (0, 1),
-        (1, 7),
-        (2, 70),
-    }
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (b"a.png 0\nmissing.png 1\n", "line 2"),
-        (b"missing.png 1\na.png 0\n", "line 1"),
-        (b"a.png\n", "line 1"),
-        (b"a.png 0 12 40\n", "line 1"),
-        (b"a.png 0\na.png NaN\n", "line 2"),
-        (b"a.png 0.5\n", "line 1"),
-        ("a.png 0\n".encode("utf-16"), "not UTF-8"),
-        (b"", "no lines"),
-    ],
-)
-def test_a_bad_list_names_the_cause(tmp_path, text, message):
-    Image.new("L", (2, 2)).save(tmp_path / "a.png")
-    (tmp_path / "list.txt").write_bytes(text)
-    with pytest.raises(Error, match=message):
-        centerloss.convert(tmp_path / "list.txt", tmp_path / "out")
-
-
 @pytest.mark.parametrize("zipped", [False, True])
 def test_an_idx_folder_gives_train_and_test(tmp_path, zipped):
     images = np.random.default_rng(0).integers(0, 256, (9, 5, 4), np.uint8)
@@ -296,19 +225,6 @@ def test_hold_out_divides_without_loss_or_overlap(photos, tmp_path, by, shared):
     assert len({name for name, _ in train} & {name for name, _ in test}) == shared
 
 
-def test_train_and_test_folders_never_become_classes(photos, tmp_path):
-    source = shutil.copytree(photos / "known", tmp_path / "in")
-    write_folders(source / "extra", [0], [0])
-    with pytest.raises(Error, match="training and test folders"):
-        centerloss.convert(source, tmp_path / "out")
-    vehicles = write_folders(tmp_path / "vehicles", range(2), range(2))
-    (vehicles / "c0").rename(vehicles / "train")
-    assert centerloss.convert(vehicles, tmp_path / "out")["all"].classes == [
-        "c1",
-        "train",
-    ]
-
-
 def test_an_lmdb_from_caffes_own_tool_is_read(tmp_path):
     image = Image.fromarray(pattern(0, 0))
     with lmdb.open(str(tmp_path / "in")) as db, db.begin(write=True) as txn:
@@ -326,3 +242,61 @@ def test_a_newer_format_version_is_refused(data, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
     with pytest.raises(Error, match="upgrade"):
         centerloss.Dataset.open(path.parent)
+
+
+def test_overwrite_replaces_only_what_convert_wrote(photos, tmp_path):
+    out = tmp_path / "out"
+    centerloss.convert(photos / "known", out)
+    for name in ("notes.txt", "test/notes.txt"):
+        (out / name).write_text("mine")
+    inside = shutil.copytree(photos / "new", out / "photos")
+    assert len(centerloss.convert(inside, out, overwrite=True)["all"]) == 48
+    assert not (out / "train").exists()
+    assert [path.name for path in (out / "test").iterdir()] == ["notes.txt"]
+    assert (out / "notes.txt").read_text() == "mine"
+    assert len(list(inside.glob("*/*.png"))) == 48
+
+    foreign = tmp_path / "foreign"
+    foreign.mkdir()
+    (foreign / "dataset.json").write_text('{"name": "mine"}')
+    with pytest.raises(Error, match="did not write"):
+        centerloss.convert(inside, foreign, overwrite=True)
+
+
+def test_one_shared_class_costs_a_test_part_none_of_the_others(tmp_path):
+    write_folders(tmp_path / "in/train", range(3), range(2))
+    write_folders(tmp_path / "in/test", range(2, 6), range(2))
+    test = centerloss.convert(tmp_path / "in", tmp_path / "out")["test"]
+    assert test.classes == [f"c{kind}" for kind in range(6)]
+    assert test.counts == [0, 0, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": 100_000}, "from 1 to 4096"),
+        ({"size": (1, 2, 3)}, "give a side"),
+        ({"fit": "vector"}, "must be one of"),
+        ({"pattern": "("}, "no regular expression"),
+        ({"pattern": "c.*"}, "needs a group"),
+        ({"seed": -1}, "0 or more"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_read(tmp_path, options, message):
+    with pytest.raises(Error, match=message):
+        centerloss.convert(tmp_path / "absent", tmp_path / "out", **options)
+
+
+def test_names_that_are_not_utf_8_and_very_deep_folders(tmp_path):
+    source = write_folders(tmp_path / "in", range(2), range(2))
+    (source / "c0").rename(source / "caf\udce9")
+    deep = source / "c1"
+    for _ in range(1100):
+        (deep := deep / "d").mkdir()
+    try:
+        centerloss.convert(source, tmp_path / "d\udce9")
+    finally:
+        subprocess.run(["rm", "-r", source / "c1/d"], check=True)
+    dataset = centerloss.Dataset.open(tmp_path / "d\udce9")
+    assert sorted(name for name, _ in contents(dataset))[1:3] == ["c1", "caf\udce9"]
+    assert all(os.path.isfile(dataset.source().origin(row)) for row in range(4))

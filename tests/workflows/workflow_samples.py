@@ -1,6 +1,7 @@
 """Generated images and files for the workflow tests, and a way to run commands."""
 
 import gzip
+import io
 import shutil
 import struct
 import subprocess
@@ -44,6 +45,22 @@ def pattern(kind, index, size=16):
     clean = np.kron(blocks, np.ones((size // 4, size // 4, 1)))
     noise = np.random.default_rng([kind, index]).normal(0, 50, clean.shape)
     return (clean + noise).clip(0, 255).astype(np.uint8)
+
+
+def encoded(image, kind="PNG", **options):
+    """The bytes of a file that holds a PIL image or an array."""
+    file = io.BytesIO()
+    picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def write_dots(root, names):
+    """An image for each name, whose one grey level is the name's place."""
+    for level, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encoded(np.full((2, 2), level, np.uint8)))
+    return root
 
 
 def write_folders(root, kinds, indices, size=16):

@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from centerloss.data import prepare
-from centerloss.data.batches import read_batches
-from centerloss.data.images import AnyImage, ImageFormat, Record
+from centerloss.data.images import ImageFormat, Record
 from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.report import progress
@@ -22,7 +21,7 @@ _USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)
 def suggest_format(*sources: Source) -> ImageFormat:
     """The typical size of the first source's images, capped; in colour if any is."""
     if sources[0].format:
-        return _with_ink(sources[0].format, sources[0])
+        return sources[0].format
     shapes = list(_inspect(sources[0])) or [(1, 1, 1, False)]
     channels, heights, widths, deep = np.array(shapes).T
     size = np.median([heights, widths], axis=1)
@@ -38,31 +37,20 @@ def with_levels(format: ImageFormat, sources: Sequence[Source]) -> ImageFormat:
     return format
 
 
-def _with_ink(format: ImageFormat, source: Source) -> ImageFormat:
-    """Note how dark the strokes of ready-made glyphs are, for scans to match."""
-    if format.fit != "glyph" or source.prepared:
-        return format
-    batches = read_batches(_sample(source), format)
-    darkest = np.concatenate([batch.pixels.min(axis=(1, 2, 3)) for batch in batches])
-    return replace(format, ink=int(darkest.mean()))
-
-
-def _sample(source: Source) -> Source:
-    return source.select(np.arange(0, len(source), len(source) // _SAMPLE + 1))
-
-
-def _pictures(source: Source) -> Iterator[AnyImage]:
+def _pictures(source: Source) -> Iterator[prepare.Picture]:
     for image in source.read(np.arange(len(source))):
-        yield image.values if isinstance(image, Record) else image
+        if not isinstance(image, prepare.ImageError):
+            yield image.values if isinstance(image, Record) else image
 
 
 def _inspect(source: Source) -> Iterator[tuple[int, int, int, bool]]:
     if source.format:
         return
-    for image in _pictures(_sample(source)):
+    sample = source.select(np.arange(0, len(source), len(source) // _SAMPLE + 1))
+    for image in _pictures(sample):
         # The conversion itself names unreadable images.
         with suppress(prepare.ImageError):
-            yield prepare.inspect(image)  # type: ignore[arg-type]
+            yield prepare.inspect(image)
 
 
 def _with_levels(format: ImageFormat, sources: Sequence[Source]) -> ImageFormat:
@@ -73,7 +61,7 @@ def _with_levels(format: ImageFormat, sources: Sequence[Source]) -> ImageFormat:
         for image in (image for source in sources for image in _pictures(source)):
             bar.update()
             with suppress(prepare.ImageError):
-                values = prepare.deep_values(image)  # type: ignore[arg-type]
+                values = prepare.deep_values(image)
                 if values is not None and np.isfinite(values).all():
                     kind = values.dtype.kind == "f"
                     low = min(low, float(values.min()))

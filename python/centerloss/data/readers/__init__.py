@@ -73,9 +73,6 @@ def _open_list(path: Path, request: Request) -> Parts:
 
 
 def _open_folder(path: Path, request: Request) -> Source | Parts:
-    stored = sorted(file.parent.name for file in path.glob("[!.]*/data.mdb"))
-    if parts := {n: n for n in stored if n in PARTS} or divide(stored):
-        return _divided(path, parts, request)
     if sets := [file.name for file in idx.find(path, "images").values()]:
         if parts := divide(sets):
             return _divided(path, parts, request)
@@ -87,6 +84,9 @@ def _open_folder(path: Path, request: Request) -> Source | Parts:
     tree = trees.of_folder(path)
     shown = [name for name in tree.names if "/." not in f"/{name}"]
     packed = [name for name in shown if not is_image(name)]
+    stored = [n.removesuffix("/data.mdb") for n in packed if n.endswith("/data.mdb")]
+    if parts := {n: n for n in stored if n in PARTS} or divide(stored):
+        return _divided(path, parts, request)
     loose = [name for name in packed if gnt.is_gnt(name)]
     downloads = [n for n in packed if trees.is_archive(n) or gnt.is_download(n)]
     if loose and downloads:

@@ -69,25 +69,34 @@ def open_packed(tree: Tree) -> Source:
 
 def _open_files(files: Mapping[str, _Opener]) -> Source:
     """Check and count every record, so that a fault shows before the long work."""
-    sources = []
+    sources, inks = [], list[int]()
     with progress("checking", len(files), "file") as bar:
         for name, opener in files.items():
-            sources.append(_open_file(name, opener))
+            sources.append(_open_file(name, opener, inks))
             bar.update()
-    return merge(sources)
+    # Scans are later given the darkness that these strokes have.
+    format = replace(FORMAT, ink=sum(inks) // max(len(inks), 1))
+    return replace(merge(sources), format=format)
 
 
-def _open_file(name: str, opener: _Opener) -> Source:
+def _open_file(name: str, opener: _Opener, inks: list[int]) -> Source:
+    """Also adds the darkest level of some of its records to `inks`."""
+
     def records() -> Iterator[tuple[str, Record]]:
         with opener() as file:
             yield from read_records(file, name)
 
+    def characters() -> Iterator[str | int]:
+        for row, (character, record) in enumerate(records()):
+            if character and row % 16 == 0:
+                inks.append(int(record.values.min()))
+            yield character or UNLABELLED
+
     source = Source.of(
         name,
-        (character or UNLABELLED for character, _ in records()),
+        characters(),
         lambda row: f"{name}#{row}",
         lambda rows: (record for _, record in pick(records(), rows)),
-        format=FORMAT,
     )
     return source.select(source.labels >= 0, "empty records")
 
