@@ -252,7 +252,8 @@ def test_limits_are_refused_at_once(tmp_path):
         make_net(tmp_path, inputs() + head)
 
 
-# Saves each rank's weights, and the bytes that it gathered in the last step.
+# Saves each rank's weights, with the bytes that it gathers in a step and the values
+# that it averages.
 RANK = """if True:
     import sys, numpy, caffe
     join, sent = caffe._caffe._join, []
@@ -265,8 +266,8 @@ RANK = """if True:
         sent.clear()
         solver.step(1)
         values = [b.data.ravel() for p in solver.net.params.values() for b in p]
-        dense = sum(b.count for b in solver.net._learnable)
-        numpy.savez(f"{path}.{world.rank}", numpy.concatenate(values), [sum(sent), dense])"""
+        sizes = [sum(sent), sum(b.count for b in solver.net._learnable)]
+        numpy.savez(f"{path}.{world.rank}", numpy.concatenate(values), sizes)"""
 
 
 def on_ranks(ranks, solvers):
