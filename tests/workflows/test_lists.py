@@ -37,7 +37,7 @@ def listing(tmp_path):
         "a 1.png 1\nb.png 70\nsub/c,d.png 7\n",
         "\ufeffa 1.png\t1\r\n\r\nb.png\t070\r\nsub\\c,d.png\t7",
         "a 1.png 1\rb.png 70\rsub/c,d.png 7\r",
-        'My list\npath,label\n"a 1.png",1,,\n,,\nb.png,70.0\n"/sub/c,d.png",7\n',
+        'My list\npath,label\n"a 1.png",1,,\n,,\nb.png,7.0E+01\n"/sub/c,d.png",7\n',
         "# images\na 1.png ; 1\n# b.png;2\nb.png;70\n  sub/c,d.png   7  \n",
         "1;a 1.png\n70;b.png\n7;sub/c,d.png\n",
         "1 a 1.png\n70 b.png\n7 sub/c,d.png\n",
@@ -54,12 +54,18 @@ def test_a_list_gives_the_same_however_it_is_typed(listing, text):
 def test_text_labels_cameras_and_parts(listing):
     text = (
         "split,camera,person,image\n"
-        'Train,c2,"Lee, Ann",a 1.png\nTrain,c1,007,b.png\ntest,c3,007,"sub/c,d.png"\n'
+        'Train,c2,"Lee, Ann",a 1.png\ntrain,c1,007,b.png\ntest,c3,007,"sub/c,d.png"\n'
     )
     train, test = open_data(listing(text, "list.csv")).values()
     assert [train.classes[label] for label in train.labels] == ["Lee, Ann", "007"]
     assert (train.cameras.tolist(), test.cameras.tolist()) == ([2, 1], [3])
     assert (test.classes, levels(test).tolist()) == (["007"], [2])
+
+
+def test_accents_and_spaces_of_either_form_match(listing, tmp_path):
+    write_dots(tmp_path, ["Jos\xe9.png"])
+    text = "Jose\u0301.png,Jose\u0301\xa0A\nJos\xe9.png,Jos\xe9 A\n"
+    assert open_data(listing(text)).pick().classes == ["Jos\xe9 A"]
 
 
 def test_mxnets_lists_have_the_label_in_the_middle(listing):
@@ -89,6 +95,8 @@ def test_a_model_needs_no_labels(listing, tmp_path, text):
         ("b.png,x\nb.png,\n", "line 2"),
         ("b.png,x\nb.png,Lee, Ann\n", "line 2"),
         ("b.png 0.5\n", "line 1"),
+        ("b.png,1.23457E+11\n", "line 1"),
+        ("b.png,Ann\nb.png,ann\n", "line 2: .* only in case"),
         ("b.png b.png 1\n", "--pairs"),
         ("file,label,split\nb.png,1,train\nb.png,1,other\n", "line 3"),
         ("b.png 0\n".encode("utf-16"), "not UTF-8"),

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from centerloss.data.readers.tables import (
     read_table,
     whole_number,
 )
-from centerloss.data.source import UNLABELLED, WHOLE, Parts, Rows, Source
+from centerloss.data.source import PARTS, UNLABELLED, WHOLE, Parts, Rows, Source
 from centerloss.errors import Error
 
 _CLASS = "(label|class|identity|person|subject|category|target|character|vehicle)"
@@ -33,47 +34,59 @@ def open_list(path: Path, request: Request) -> Parts | None:
     if table is None:
         return None
     if len(table.images) > 1:
-        raise Error(
-            f"{path} has several images on a row; if they are pairs, use --pairs"
-        )
-    columns = {"image": table.images[0]}
+        raise Error(f"{path} has several images on a row; for pairs, use --pairs")
+    places: dict[str, int] = {}
     with request.finding_classes():
-        columns |= _find_columns(path, table)
-    # Each value once, with the line where it first stands.
-    met: dict[str, dict[str, int]] = {role: {} for role in columns if role != "image"}
-    values: dict[str, list[str]] = {role: [] for role in columns}
+        places = _find_columns(path, table)
+    files, columns = [], {role: _Column(path) for role in places}
     for number, cells in table.rows:
-        for role, column in columns.items():
-            values[role].append(cells[column])
-            if role in met:
-                met[role].setdefault(cells[column], number)
-    files = values["image"]
+        files.append(cells[table.images[0]])
+        for role, place in places.items():
+            columns[role].add(cells[place], number)
 
     def read(rows: Rows) -> Iterator[str]:
         return (files[row] for row in rows)
 
-    labels: Iterator[str | int] = iter([UNLABELLED] * len(files))
+    labels: Iterable[str | int] = [UNLABELLED] * len(files)
+    if "label" in columns:
+        labels = _class_names(columns["label"], request.labelled)
     cameras = None
-    with request.finding_classes():
-        if "label" in met:
-            labels = map(_class_names(path, met["label"]).__getitem__, values["label"])
-        if "camera" in met:
-            numbers = _camera_numbers(path, met["camera"])
-            cameras = [numbers[cell] for cell in values["camera"]]
+    if "camera" in columns and request.labelled:
+        cameras = columns["camera"].read(_camera, "the camera {} has no number")
     source = Source.of(path, labels, files.__getitem__, read, cameras, files=True)
-    if len(met.get("part", ())) < 2 or not request.labelled:
+    if "part" not in columns or len(columns["part"].lines) < 2 or not request.labelled:
         return Parts(path, {WHOLE: lambda: source})
-    if not (parts := divide(met["part"])):
-        cell = next((c for c in met["part"] if not part_of(c)), [*met["part"]][-1])
-        raise Error(
-            f"{path}, line {met['part'][cell]}: {cell!r} is not one of train, val, "
-            "test, query and gallery, each spelled one way"
-        )
+    problem = f"{{}} is not one of {', '.join(PARTS)}"
+    words = np.array(columns["part"].read(lambda cell: part_of(cell) or None, problem))
 
-    def open_part(name: str) -> Source:
-        return source.select(np.array([c == name for c in values["part"]])).compact()
+    def open_part(word: str) -> Source:
+        return source.select(words == word).compact()
 
-    return Parts(path, {part: partial(open_part, n) for part, n in parts.items()})
+    parts = divide(np.unique(words).tolist())
+    if not parts:
+        raise Error(f"{path}: the parts must be two or more of {', '.join(PARTS)}")
+    return Parts(path, {part: partial(open_part, word) for part, word in parts.items()})
+
+
+class _Column:
+    """Its cells, and the line where each different one first stands."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cells: list[str] = []
+        self.lines: dict[str, int] = {}
+
+    def add(self, cell: str, line: int) -> None:
+        self.cells.append(cell)
+        self.lines.setdefault(cell, line)
+
+    def read(self, meaning: Callable[[str], Any], problem: str) -> list[Any]:
+        """The `meaning` of each cell. One that has none is a `problem`."""
+        meanings = {cell: meaning(cell) for cell in self.lines}
+        for cell, line in self.lines.items():
+            if meanings[cell] is None:
+                raise Error(f"{self.path}, line {line}: {problem.format(repr(cell))}")
+        return [meanings[cell] for cell in self.cells]
 
 
 def _find_columns(path: Path, table: Table) -> dict[str, int]:
@@ -106,26 +119,31 @@ def _find_columns(path: Path, table: Table) -> dict[str, int]:
     return found | {"label": choices[0]}
 
 
-def _class_names(path: Path, lines: dict[str, int]) -> dict[str, str]:
-    """Numbers are spelled one way, so that 7, 007 and 7.0 are one class."""
-    numbers = {cell: whole_number(cell) for cell in lines}
-    words = [cell for cell, number in numbers.items() if number is None]
-    if not words:
-        return {cell: str(number) for cell, number in numbers.items()}
-    if "" in lines or all(map(_NO_LABEL.fullmatch, words)):
-        cell = "" if "" in lines else words[0]
-        raise Error(
-            f"{path}, line {lines[cell]}: the label {cell!r} is neither a whole number "
-            "nor a name"
-        )
-    return {cell: unicodedata.normalize("NFC", cell) for cell in lines}
+def _class_names(column: _Column, needed: bool) -> list[Any]:
+    """Each class spelled one way: 7, 007 and 7.0 are one, if all are numbers."""
+    words = [cell for cell in column.lines if whole_number(cell) is None]
+    numbered = all(map(_NO_LABEL.fullmatch, words))
+    spellings: dict[str, str] = {}
+
+    def meaning(cell: str) -> str | int | None:
+        number = whole_number(cell) if numbered else None
+        if number is not None:
+            return str(number)
+        if numbered or not cell:
+            return None if needed else UNLABELLED
+        name = " ".join(unicodedata.normalize("NFC", cell).split())
+        # Single letters of either case are classes of their own in handwriting.
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name and len(name) > 2 and needed:
+            raise Error(
+                f"{column.path}, line {column.lines[cell]}: the labels {other!r} and "
+                f"{name!r} differ only in case; spell one class one way, and two apart"
+            )
+        return name
+
+    return column.read(meaning, "the label {} is neither a whole number nor a name")
 
 
-def _camera_numbers(path: Path, lines: dict[str, int]) -> dict[str, int]:
-    numbers = {}
-    for cell, line in lines.items():
-        number = whole_number(re.sub(r"^[^\d+-]+", "", cell))
-        if number is None or not 0 <= number < 2**31:
-            raise Error(f"{path}, line {line}: the camera {cell!r} has no number")
-        numbers[cell] = number
-    return numbers
+def _camera(cell: str) -> int | None:
+    number = whole_number(re.sub(r"^[^\d+-]+", "", cell))
+    return number if number is not None and 0 <= number < 2**31 else None

@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -20,6 +21,8 @@ from centerloss.errors import Error
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 Line = tuple[int, str]
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,30})(?:[.,]0*)?")
+# From a million on, a spreadsheet that writes an exponent may have dropped digits.
+_EXPONENT = re.compile(r"-?\d(\.\d*)?[eE]\+0[0-5]")
 
 
 class Table(NamedTuple):
@@ -44,9 +47,11 @@ def numbered_lines(file: IO[bytes], name: object) -> Iterator[Line]:
 
 
 def whole_number(cell: str) -> int | None:
-    """Of "7", "007", and a spreadsheet's "7.0"."""
-    match = _WHOLE_NUMBER.fullmatch(cell)
-    return int(match[1]) if match else None
+    """Of "7", "007", a spreadsheet's "7.0", and NumPy's "7.000e+00"."""
+    if match := _WHOLE_NUMBER.fullmatch(cell):
+        return int(match[1])
+    whole = _EXPONENT.fullmatch(cell) and float(cell).is_integer()
+    return int(float(cell)) if whole else None
 
 
 def cells_of(line: str) -> list[str]:
@@ -84,7 +89,7 @@ def read_table(
         else:
             if any(map(is_image, re.split(r'[\s,;|"]', line))) and line[0] != "#":
                 raise fault(number, line)
-            above = line
+            above = above if line[0] == "#" and above else line
             continue
         if line[0] != "#" or images[0] == 0:
             break
@@ -123,9 +128,17 @@ def _find(starts: list[str], cell: str) -> str:
         return name
     for start in starts:
         # Caffe joins the root and the name as text, so "/a.png" is common.
-        if os.path.isfile(path := start + name.lstrip("/")):
-            return path
+        for form in _spellings(name.lstrip("/")):
+            if os.path.isfile(start + form):
+                return start + form
     return ""
+
+
+def _spellings(name: str) -> list[str]:
+    """Accents may be composed in the list and decomposed on the disk."""
+    if name.isascii():
+        return [name]
+    return [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
 
 
 def _is_file(find: Callable[[str], str], cell: str) -> bool:
