@@ -1,6 +1,7 @@
 """Time each command, with its peak memory, on generated images.
 
-    python benchmarks/workflows.py commands 1000 10000 100000
+    python benchmarks/workflows.py commands 1000 100000
+    python benchmarks/workflows.py retrieval 1 10
     python benchmarks/workflows.py embed
 
 `embed` sets `Model.embed` beside the bare forward pass of the same net.
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,26 +22,38 @@ import numpy as np
 from PIL import Image
 
 import centerloss
+from centerloss.metrics.arrays import blocks
+from centerloss.metrics.retrieval import Part, retrieve
 
 IMAGES_PER_CLASS = 20
-DISTINCT_CLASSES = 50
+COMMANDS = (
+    "convert images data --size 28",
+    "train data run --steps 50",
+    "evaluate run data",
+    "evaluate other data",
+    "evaluate other data --gallery data",
+    "suspects run data",
+    "embed run images",
+    "predict run images",
+    "calibrate other data --far 0.01",
+    "verify other images/set0-0/0.jpg images/set0-0/1.jpg",
+    "enrol other gallery data",
+    "predict other data --gallery gallery --far 0.1",
+    "export run export",
+)
 
 
-def write_images(root: Path, count: int, side: int, suffix: str) -> Path:
-    """Grey class folders. Past the first classes, the files are hard links."""
-    random = np.random.default_rng(0)
+def write_images(root: Path, count: int, side: int, seed: int = 0) -> Path:
+    """Class folders of grey JPEG files. Each seed has classes of its own."""
+    random = np.random.default_rng(seed)
     for label in range(count // IMAGES_PER_CLASS):
-        (root / str(label)).mkdir(parents=True)
+        folder = root / f"set{seed}-{label}"
+        folder.mkdir(parents=True)
         shape = random.uniform(0, 255, (8, 8))
         for index in range(IMAGES_PER_CLASS):
-            name = f"{index}{suffix}"
-            if label < DISTINCT_CLASSES:
-                pixels = (shape + random.normal(0, 40, (8, 8))).clip(0, 255)
-                picture = Image.fromarray(pixels.astype(np.uint8)).resize((side, side))
-                picture.save(root / str(label) / name)
-            else:
-                original = root / str(label % DISTINCT_CLASSES) / name
-                (root / str(label) / name).hardlink_to(original)
+            pixels = (shape + random.normal(0, 40, (8, 8))).clip(0, 255)
+            picture = Image.fromarray(pixels.astype(np.uint8)).resize((side, side))
+            picture.save(folder / f"{index}.jpg")
     return root
 
 
@@ -73,24 +87,45 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("sizes", type=click.IntRange(40), nargs=-1, required=True)
+@click.argument("sizes", type=click.IntRange(1000), nargs=-1, required=True)
 def commands(sizes: tuple[int, ...]) -> None:
+    """`run` is trained on the images, and `other` on other classes."""
     for size in sizes:
         with tempfile.TemporaryDirectory() as name:
-            write_images(Path(name, "images"), size, 64, ".jpg")
-            for arguments in (
-                "convert images data --size 28",
-                "train data run --steps 50",
-                "evaluate run data",
-                "evaluate run data --new-classes",
-                "embed run images",
-                "predict run images",
-                "export run export",
-            ):
-                print(
-                    f"{size:>9,}  {arguments:32}{run(arguments, Path(name))}",
-                    flush=True,
-                )
+            folder = Path(name)
+            write_images(folder / "images", size, 64)
+            write_images(folder / "few", 200, 64, seed=1)
+            run("convert few few-data --size 28", folder)
+            run("train few-data other --steps 50", folder)
+            for arguments in COMMANDS:
+                print(f"{size:>9,}  {arguments:62}{run(arguments, folder)}", flush=True)
+
+
+@main.command()
+@click.argument("times", type=click.IntRange(1), nargs=-1, required=True)
+@click.option("--width", default=2048, show_default=True, help="Of a feature.")
+def retrieval(times: tuple[int, ...], width: int) -> None:
+    """Score generated features of TIMES the size of Market-1501."""
+    random = np.random.default_rng(0)
+    for factor in times:
+        centers = random.standard_normal((750 * factor, width), np.float32)
+        parts = []
+        for count in (3368 * factor, 15913 * factor):
+            labels = random.integers(len(centers), size=count)
+            features = random.standard_normal((count, width), np.float32)
+            features *= 0.45 * width**0.25  # About as hard at any width.
+            for rows in blocks(count):
+                features[rows] += centers[labels[rows]]
+            parts.append(Part(features, labels, random.integers(6, size=count)))
+        tracemalloc.start()
+        began = time.perf_counter()
+        mean_precision = retrieve(*parts).summary()["map"]
+        elapsed, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(
+            f"{len(parts[0].labels):,} against {len(parts[1].labels):,}: {elapsed:.1f} "
+            f"s, {peak / 2**20:.0f} MB besides the features (mAP {mean_precision:.0%})"
+        )
 
 
 @main.command()
@@ -101,7 +136,7 @@ def embed() -> None:
         ("resnet50", 120, 280),
     ):
         with tempfile.TemporaryDirectory() as name:
-            images = write_images(Path(name, "images"), count, side, ".jpg")
+            images = write_images(Path(name, "images"), count, side)
             data = centerloss.convert(images, Path(name, "data"))["all"]
             model = centerloss.train(
                 data,

@@ -19,26 +19,34 @@ if TYPE_CHECKING:
     from centerloss.nets.builder import build_prototxts as build_prototxts
     from centerloss.nets.head import add_joint_head as add_joint_head
     from centerloss.recipe import Recipe as Recipe
+    from centerloss.runs.answers import UNKNOWN as UNKNOWN
+    from centerloss.runs.gallery import Gallery as Gallery
     from centerloss.runs.model import Model as Model
+    from centerloss.workflows.calibration import calibrate as calibrate
     from centerloss.workflows.comparison import compare as compare
     from centerloss.workflows.conversion import convert as convert
     from centerloss.workflows.conversion import convert_digits as convert_digits
     from centerloss.workflows.evaluation import evaluate as evaluate
+    from centerloss.workflows.suspects import find_suspects as find_suspects
     from centerloss.workflows.training import train as train
 
 _HOMES = {
     "Centers": "metrics.centers",
     "Dataset": "data.dataset",
     "Error": "errors",
+    "Gallery": "runs.gallery",
     "Model": "runs.model",
     "Recipe": "recipe",
+    "UNKNOWN": "runs.answers",
     "add_joint_head": "nets.head",
     "build_prototxts": "nets.builder",
+    "calibrate": "workflows.calibration",
     "compare": "workflows.comparison",
     "convert": "workflows.conversion",
     "convert_digits": "workflows.conversion",
     "download_mnist": "data.readers.mnist",
     "evaluate": "workflows.evaluation",
+    "find_suspects": "workflows.suspects",
     "train": "workflows.training",
 }
 __all__ = list(_HOMES)

@@ -2,11 +2,23 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import special
 from sklearn import metrics, neighbors
 
 from centerloss import Centers, Error
-from centerloss.metrics import verification
-from centerloss.metrics.classification import ClassMoments, Ranking
+from centerloss.metrics import arrays, classification, retrieval, tables, verification
+from centerloss.metrics.centers import class_means, scatter
+from centerloss.metrics.identification import open_set
+from centerloss.metrics.retrieval import Part, retrieve
+from centerloss.metrics.tables import ClassTable
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 def clusters(seed, rows=400, classes=12, width=6, offset=0.0):
@@ -17,51 +29,87 @@ def clusters(seed, rows=400, classes=12, width=6, offset=0.0):
     return features.astype(np.float32), labels
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_ranking_agrees_with_scikit_learn(seed):
-    scores, labels = clusters(seed, width=12)
-    ranking = Ranking()
-    for part in np.array_split(np.arange(len(labels)), 7):
-        ranking.add(scores[part], labels[part])
+@pytest.mark.parametrize("cosine", [False, True])
+@pytest.mark.parametrize(
+    ("at_once", "top"), [(4096, 5), (7, 1), (3, 5), (16, 20), (9, 99)]
+)
+def test_a_search_in_blocks_equals_a_whole_softmax(monkeypatch, cosine, at_once, top):
+    monkeypatch.setattr(tables, "CLASSES_AT_ONCE", at_once)
+    features, vectors = 30 * clusters(0)[0], clusters(1, rows=40)[0]
+    bias = np.linspace(-9, 9, 40, dtype=np.float32)
+    if cosine:
+        table = ClassTable(vectors, cosine=True, scale=30)
+        scores = 30 * metrics.pairwise.cosine_similarity(
+            features.astype(float), vectors
+        )
+    else:
+        table, scores = (
+            ClassTable(vectors, bias),
+            features.astype(float) @ vectors.T + bias,
+        )
+    found = table.search(features, top, softmax=True)
+    best = np.argsort(-scores, axis=1)[:, :top]
+    np.testing.assert_equal(found.rows, best)
+    expected = np.take_along_axis(special.softmax(scores, axis=1), best, 1)
+    np.testing.assert_allclose(found.probabilities, expected, atol=1e-4)
+    second = table.search(features, without=best[:, 0]).rows[:, 0]
+    np.testing.assert_equal(second, np.argsort(-scores, axis=1)[:, 1])
+
+
+def test_a_search_copies_neither_the_table_nor_keeps_all_scores():
+    # One byte in, as a table that is mapped from a caffemodel may be.
+    vectors = np.ndarray((200_000, 32), np.float32, np.zeros(25_600_001, np.uint8), 1)
+    vectors[:] = np.random.default_rng(0).random(vectors.shape, np.float32) - 0.5
+    features, found = vectors[-100:].copy(), []
+    table = ClassTable(vectors, cosine=True)
+    peak = peak_bytes(lambda: found.append(table.search(features, 5, softmax=True)))
+    assert found[0].rows[:, 0].tolist() == list(range(199_900, 200_000))
+    assert peak < vectors.nbytes / 3
+
+
+def test_accuracy_and_confusions_agree_with_scikit_learn():
+    scores, labels = clusters(0, width=12)
+    chosen = ClassTable(np.eye(12)).search(scores, 5).rows
     for k in (1, 5):
         expected = metrics.top_k_accuracy_score(labels, scores, k=k)
-        assert ranking.accuracy()[f"top{k}"] == pytest.approx(expected)
+        assert classification.accuracy(chosen, labels)[f"top{k}"] == pytest.approx(
+            expected
+        )
     matrix = metrics.confusion_matrix(labels, scores.argmax(axis=1))
     np.fill_diagonal(matrix, 0)
-    worst = ranking.most_confused(range(12), 5)
+    worst = classification.most_confused(chosen[:, 0], labels, range(12), 5)
     assert [p["count"] for p in worst] == sorted(matrix.ravel())[:-6:-1]
     assert all(matrix[p["true"], p["predicted"]] == p["count"] for p in worst)
 
 
-def test_equal_scores_do_not_all_count_as_right():
-    ranking = Ranking()
-    ranking.add(np.zeros((10, 10)), np.arange(10))
-    assert ranking.accuracy() == {"top1": 0.1, "top5": 0.5}
+def test_equal_scores_do_not_all_count_as_right(monkeypatch):
+    monkeypatch.setattr(tables, "CLASSES_AT_ONCE", 3)
+    chosen = ClassTable(np.eye(10)).search(np.zeros((10, 10)), 5).rows
+    assert classification.accuracy(chosen, np.arange(10)) == {"top1": 0.1, "top5": 0.5}
 
 
-@pytest.mark.parametrize("offset", [0, 1000])
-def test_scatter_and_nearest_center_agree_with_scikit_learn(offset):
+@pytest.mark.parametrize(("block", "offset"), [(1024, 0), (7, 0), (100, 1000)])
+def test_means_and_scatter_agree_with_scikit_learn(monkeypatch, block, offset):
+    monkeypatch.setattr(arrays, "BLOCK", block)
     features, labels = clusters(0, offset=offset)
-    moments = ClassMoments(12, 6)
-    for part in np.array_split(np.arange(len(labels)), 5):
-        moments.add(features[part], labels[part])
     wide = features.astype(float)
     index = metrics.calinski_harabasz_score(wide, labels)
-    assert moments.scatter() == pytest.approx((400 - 12) / (12 - 1) / index)
-    reference = neighbors.NearestCentroid().fit(wide, labels)
-    distances = Centers(range(12), moments.means()).distances(features)
-    expected = metrics.pairwise_distances(wide, reference.centroids_)
-    np.testing.assert_allclose(distances, expected, atol=1e-3)
+    assert scatter(features, labels) == pytest.approx((400 - 12) / (12 - 1) / index)
+    means = neighbors.NearestCentroid().fit(wide, labels).centroids_
+    np.testing.assert_allclose(class_means(features, labels, 12), means, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("block", "offset"), [(2048, 0), (64, 0), (133, 0), (64, 20)])
 def test_all_pairs_agrees_with_scikit_learn(monkeypatch, block, offset):
-    monkeypatch.setattr(verification, "BLOCK", block)
+    monkeypatch.setattr(arrays, "BLOCK", block)
     features, labels = clusters(1, offset=offset)
-    rank1, roc = verification.all_pairs(features, labels)
+    result = verification.all_pairs(features, labels)
+    rank1, roc = result.rank1, result.roc
     search = neighbors.NearestNeighbors(n_neighbors=1, metric="cosine")
     nearest = search.fit(features.astype(float)).kneighbors()[1][:, 0]
     assert rank1 == pytest.approx(np.mean(labels[nearest] == labels), abs=0.003)
+    found = np.where(result.right, result.same.row, result.different.row)
+    assert np.mean(found == nearest) > 0.99
     upper = np.triu_indices(len(labels), 1)
     similarity = metrics.pairwise.cosine_similarity(features.astype(float))[upper]
     same = (labels[:, None] == labels)[upper]
@@ -79,24 +127,25 @@ def test_all_pairs_agrees_with_scikit_learn(monkeypatch, block, offset):
         accepted = similarity[~same] >= point["threshold"]
         assert accepted.mean() == pytest.approx(point["far"], rel=0.05)
     assert roc.at(1e-6)["tar"] is None
+    histogram = roc.histogram()
+    counts = np.histogram(similarity[same], histogram["edges"])[0]
+    np.testing.assert_allclose(histogram["same"], counts / same.sum(), atol=1e-3)
+    assert sum(histogram["different"]) == pytest.approx(1)
 
 
 def test_a_class_of_one_image_is_no_probe():
     features = np.array([[1, 0], [1, 0.1], [0, 1]], np.float32)
-    assert verification.all_pairs(features, np.array([0, 0, 1]))[0] == 1
+    assert verification.all_pairs(features, np.array([0, 0, 1])).rank1 == 1
 
 
 def test_all_pairs_keeps_no_table_of_pairs(monkeypatch):
-    monkeypatch.setattr(verification, "BLOCK", 1000)
+    monkeypatch.setattr(arrays, "BLOCK", 1000)
     features, labels = clusters(0, rows=8000, classes=2)
-    tracemalloc.start()
-    verification.all_pairs(features, labels)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: verification.all_pairs(features, labels))
     assert peak < 8000**2  # A quarter of the similarities as float32.
 
 
-def test_fold_accuracies_match_a_search_over_thresholds():
+def test_fold_verdicts_match_a_search_over_thresholds():
     random = np.random.default_rng(0)
     same, folds = random.random(300) < 0.5, np.arange(300) // 30
     similarity = (random.normal(size=300) + same).round(1)
@@ -108,16 +157,71 @@ def test_fold_accuracies_match_a_search_over_thresholds():
             (values[1:] + values[:-1]) / 2,
             key=lambda t, rest=rest: np.mean((similarity[rest] > t) == same[rest]),
         )
-        expected.append(metrics.accuracy_score(same[~rest], similarity[~rest] > best))
-    np.testing.assert_allclose(
-        verification.fold_accuracies(similarity, same, folds), expected
+        expected += list(similarity[~rest] > best)
+    assert verification.fold_verdicts(similarity, same, folds).tolist() == expected
+
+
+@pytest.mark.parametrize(("rows", "at_once"), [(8, 2**25), (400, 1), (3000, 50_000)])
+def test_retrieval_agrees_with_scikit_learn(monkeypatch, rows, at_once):
+    monkeypatch.setattr(retrieval, "SCORES_AT_ONCE", at_once)
+    features, labels = clusters(2, rows=rows + 60)
+    cameras = np.random.default_rng(0).integers(0, 3, len(labels))
+    labels[60:][labels[60:] > 9] = -3  # Distractors, and so queries with no match.
+    whole = Part(features, labels, cameras)
+    query, gallery = (
+        Part(*(v[s] for v in whole)) for s in (slice(60), slice(60, None))
     )
+    result = retrieve(query, gallery)
+    precisions, firsts = [], []
+    similarity = metrics.pairwise.cosine_similarity(query.features, gallery.features)
+    for row, scores in enumerate(similarity):
+        match = gallery.labels == query.labels[row]
+        kept = np.flatnonzero(~(match & (gallery.cameras == query.cameras[row])))
+        order = kept[np.argsort(-scores[kept])]
+        assert [r for r in result.nearest[row] if r >= 0] == order[:10].tolist()
+        if match[kept].any():
+            precisions.append(
+                metrics.average_precision_score(match[kept], scores[kept])
+            )
+            firsts.append(match[order].argmax() + 1)
+    summary = result.summary()
+    assert summary["queries_without_match"] == 60 - len(firsts) >= 5
+    assert summary["map"] == pytest.approx(np.mean(precisions), abs=1e-6)
+    assert summary["cmc"] == [np.mean(np.less_equal(firsts, n)) for n in range(1, 51)]
+
+
+def test_equal_features_retrieve_nothing_by_luck_of_order():
+    gallery = Part(np.ones((4, 2), np.float32), np.array([0, 0, 1, 1]), np.full(4, -1))
+    summary = retrieve(gallery, gallery).summary()
+    assert summary["cmc"][:3] == [0, 0, 1]
+    assert summary["map"] == pytest.approx((1 / 3 + 2 / 4) / 2)
+    with pytest.raises(Error, match="another camera"):
+        retrieve(*[gallery._replace(cameras=np.zeros(4, int))] * 2)
+
+
+def test_open_set_identification_by_hand():
+    # Classes 0 and 2 are enrolled at 0 and 90 degrees, and class 1 is the strangers.
+    degrees = [0, 5, 25, 80, 10, 20, 30, 40, 90, 105]
+    labels = np.array([0, 0, 0, 0, 1, 1, 1, 1, 2, 2])
+    features = np.stack([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))], 1)
+    result = open_set(features, labels, [0.1, 0.25, 0.5])
+    assert [point["identified"] for point in result["at"]] == [None, 0.5, 0.75]
+    assert result["at"][1]["threshold"] == pytest.approx(np.cos(np.radians(20)))
+
+
+def test_a_label_is_doubted_against_the_rest_of_its_class():
+    features = np.array([[1, 0], [0, 9], [0, 1], [0, 2], [-1, 0]], np.float32)
+    own, other, to_other = classification.doubt_labels(
+        features, np.array([0, 0, 1, 1, 2])
+    )
+    np.testing.assert_allclose(own, [0, 0, 1, 1, np.nan], atol=1e-6)
+    assert other[1] == 1 and to_other[1] == pytest.approx(1)
 
 
 def test_centers_carry_over_by_name_and_unstarted_ones_never_win():
     centers = Centers(["a", "b"], [[1, 2], [3, 4]]).for_classes(["b", "new", "a"])
     assert centers.vectors.tolist() == [[3, 4], [0, 0], [1, 2]]
-    assert centers.distances(np.zeros((1, 2), np.float32)).argmin() == 2
+    assert centers.table.search(-np.ones((1, 2), "f"), 3).rows.tolist() == [[2, 0, -1]]
     for classes, vectors in (("ab", [[1]]), ("aa", [[1], [2]]), ("a", [[np.nan]])):
         with pytest.raises(Error):
             Centers(classes, vectors)

@@ -1,16 +1,17 @@
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn import metrics
-from workflow_samples import TINY, pattern, run_cli, write_folders
+from workflow_samples import TINY, pattern, run_cli
 
 import caffe
 import centerloss
 from centerloss import Centers, Error, Model
-from centerloss.data.pairs import read_pairs
 
 
 def test_embedding_prepares_images_as_training_does(trained, data):
@@ -50,8 +51,11 @@ def test_embed_and_predict_commands(trained, photos, tmp_path):
     assert chances == sorted(chances, reverse=True) and sum(chances) == pytest.approx(
         1, abs=1e-3
     )
-    distance = np.linalg.norm(features[-1] - model.centers["c6"])
-    assert float(rows[0][3]) == pytest.approx(distance, rel=2e-3)
+    feature, center = features[-1], model.centers["c6"]
+    cosine = metrics.pairwise.cosine_similarity([feature], [center])[0, 0]
+    assert float(rows[0][3]) == pytest.approx(cosine, abs=2e-4)
+    *_, distance = model.predict(names[-1])[0][0]
+    assert distance == pytest.approx(np.linalg.norm(feature - center), rel=1e-3)
 
 
 def test_a_failed_embed_leaves_no_file(trained, tmp_path):
@@ -115,34 +119,6 @@ def test_opencv_reads_an_export_to_the_same_features(photos, tmp_path, backbone,
     np.testing.assert_equal(np.load(out / "centers.npy"), model.centers.vectors)
 
 
-def test_evaluate_scores_trained_and_new_classes_apart(run_copy, tmp_path):
-    mixed = write_folders(tmp_path / "mixed", [1, 4, 5, 20, 21, 22], range(50, 60))
-    (mixed / "c1/c1_0050.png").rename(mixed / "c4/wrong.png")
-    printed = run_cli("evaluate", run_copy, mixed).stdout
-    out = run_copy / "evaluation-mixed"
-    result, model = json.loads((out / "evaluation.json").read_text()), Model(run_copy)
-    assert {path.stem for path in out.glob("*.png")} == {
-        "features-trained",
-        "features-new",
-        "roc",
-        "confused",
-    }
-    files = sorted(mixed.glob("c[145]/*"))
-    predicted = [ranked[0].name for ranked in model.predict(files)]
-    accuracy = metrics.accuracy_score([file.parent.name for file in files], predicted)
-    assert result["trained"]["softmax"]["top1"] == pytest.approx(accuracy)
-    assert {"true": "c4", "predicted": "c1", "count": 1} in result["trained"][
-        "most_confused"
-    ]
-    files = sorted(mixed.glob("c2?/*"))
-    labels, upper = np.arange(30) // 10, np.triu_indices(30, 1)
-    similarity = metrics.pairwise.cosine_similarity(model.embed(files))[upper]
-    area = metrics.roc_auc_score((labels[:, None] == labels)[upper], similarity)
-    assert result["new"]["auc"] == pytest.approx(area, abs=1e-4)
-    assert f"{accuracy:.2%}" in printed and "rank-1" in printed
-    assert list(centerloss.evaluate(model, mixed, new_classes=True)) == ["new"]
-
-
 def test_data_of_another_size_and_foreign_weights_are_refused(
     trained, photos, tmp_path
 ):
@@ -154,44 +130,62 @@ def test_data_of_another_size_and_foreign_weights_are_refused(
         Model(trained, weights=tmp_path / "empty.caffemodel").embed(pattern(0, 0))
 
 
-def pair_lines():
-    lines = ["10\t2"]
-    for fold in range(10):
-        a, b, i = f"c{10 + fold % 6}", f"c{10 + (fold + 1) % 6}", fold % 5 + 1
-        lines += [f"{a}\t{i}\t{i + 1}", f"{b}\t{i}\t{i + 2}"]
-        lines += [f"{a}\t{i}\t{b}\t{i}", f"{b}\t{i + 1}\t{a}\t{i + 3}"]
-    return lines
+def test_threads_that_share_a_model_get_their_own_answers(trained):
+    model, images = Model(trained), [pattern(i % 7, i) for i in range(300)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(model.embed, images))
+    np.testing.assert_allclose(np.concatenate(together), model.embed(images), atol=1e-4)
 
 
-def test_ten_fold_accuracy_from_a_pairs_file(trained, photos, tmp_path):
-    listing = tmp_path / "pairs.txt"
-    listing.write_text("\n".join(pair_lines()))
-    pairs = read_pairs(listing, photos / "new")
-    assert [pairs.files[row].name for row in pairs.rows[3]] == [
-        "c11_0002.png",
-        "c10_0004.png",
-    ]
-    assert pairs.same.tolist() == [True, True, False, False] * 10
-    assert pairs.folds.tolist() == sorted(list(range(10)) * 4)
-    result = centerloss.evaluate(
-        trained, photos / "new", tmp_path / "out", pairs=listing
-    )
-    assert len(result["pairs"]["folds"]) == 10 and result["pairs"]["accuracy"] > 0.7
-    for separator in (" ", ",", "; "):
-        text = "\r\n\r\n".join(["Pairs", *pair_lines()]).replace("\t", separator)
-        listing.write_text(text, "utf-8-sig")
-        assert (read_pairs(listing, photos / "new").rows == pairs.rows).all()
+def test_embedding_leaves_the_callers_log_alone(trained, tmp_path):
+    caffe.log_to_file(tmp_path / "log")
+    try:
+        Model(trained).embed(pattern(0, 0))
+        caffe.log("still mine")
+    finally:
+        caffe.log_to_file(None)
+    (line,) = (tmp_path / "log").read_text().splitlines()
+    assert line.endswith("still mine")
 
 
-@pytest.mark.parametrize(
-    ("last", "message"),
-    [
-        ("", "promises 40"),
-        ("c10\t1\t99", "line 41.*number 99"),
-        ("c10\tx\t1", "line 41"),
-    ],
-)
-def test_a_bad_pairs_file_names_the_cause(photos, tmp_path, last, message):
-    (tmp_path / "pairs.txt").write_text("\n".join([*pair_lines()[:-1], last]))
-    with pytest.raises(Error, match=message):
-        read_pairs(tmp_path / "pairs.txt", photos / "new")
+def test_an_unreadable_image_costs_only_its_own_answer(trained, photos, tmp_path):
+    model, bad = Model(trained), tmp_path / "bad.png"
+    bad.write_bytes(b"no")
+    odd = shutil.copy(photos / "known/test/c1/c1_0020.png", tmp_path / "a\tb\n\\.png")
+    files = [bad, odd, bad, photos / "known/test/c2/c2_0020.png", bad]
+    names = [[p.name for p in ranked] for ranked in model.predict(files)]
+    assert names == [[], ["c1"], [], ["c2"], []]
+    features = model.embed(files)
+    assert np.isnan(features[::2]).all()
+    np.testing.assert_allclose(features[1::2], model.embed(files[1::2]), atol=1e-4)
+    model.embed_to(files, tmp_path / "f.npy")
+    np.testing.assert_equal(np.load(tmp_path / "f.npy"), features)
+    result = run_cli("predict", trained, *files, status=1)
+    rows = [line.split("\t")[:2] for line in result.stdout.splitlines()]
+    assert rows == [[rf"{tmp_path}/a\tb\n\\.png", "c1"], [str(files[3]), "c2"]]
+    assert "bad.png" in result.stderr
+
+
+def test_embed_and_save_replace_only_their_own_files(run_copy, tmp_path):
+    model, image = Model(run_copy), pattern(0, 0)
+    np.save(tmp_path / "a.npy", np.ones((1, 8), np.float32))
+    (tmp_path / "b.json").write_text('{"rows": []}')
+    for name in ("a.npy", "b.npy"):
+        with pytest.raises(Error, match="did not write"):
+            model.embed_to(image, tmp_path / name, overwrite=True)
+    with pytest.raises(Error, match="not a caffemodel"):
+        model.save(tmp_path / "b.json", overwrite=True)
+    assert sorted(p.name for p in tmp_path.glob("*.*")) == ["a.npy", "b.json"]
+    for images in ([image], [image] * 2):
+        assert model.embed_to(images, tmp_path / "c.npy", overwrite=True) == len(images)
+    before, edited = model.embed(image), tmp_path / "edited.caffemodel"
+    for _ in range(2):
+        model.net.params["feature"][1].data[...] += 1
+        model.save(edited)
+    other = Model(run_copy, weights=edited)
+    for changed in (model, other):
+        np.testing.assert_allclose(changed.embed(image), before + 2, atol=1e-4)
+    with pytest.raises(Error, match="other weights"):
+        other.save()
+    other.save(overwrite=True)
+    assert Model(run_copy).digest == other.digest

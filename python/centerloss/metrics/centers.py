@@ -1,13 +1,14 @@
-"""Class centers as data: named vectors."""
+"""Class centers as data: named vectors, and the means and scatter of features."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from centerloss.errors import Error
-from centerloss.metrics.classification import Floats
+from centerloss.metrics.arrays import Floats, Labels, blocks, rows_of
+from centerloss.metrics.tables import ClassTable
 
 
 class Centers:
@@ -18,17 +19,20 @@ class Centers:
 
     def __init__(self, classes: Iterable[str], vectors: ArrayLike) -> None:
         self.classes = tuple(map(str, classes))
-        self.vectors: NDArray[np.float32] = np.array(vectors, np.float32)
-        self.vectors.flags.writeable = False
-        self._rows = {name: row for row, name in enumerate(self.classes)}
+        # A table may take gigabytes, so one that is already read-only is not copied.
+        fixed = isinstance(vectors, np.ndarray) and not vectors.flags.writeable
+        self.vectors: NDArray[np.float32] = read_only(
+            np.array(vectors, np.float32, copy=None if fixed else True)
+        )
         if self.vectors.ndim != 2 or len(self.vectors) != len(self.classes):
             raise Error(
                 f"{len(self.classes)} classes need one row each, but the vectors "
                 f"have the shape {self.vectors.shape}"
             )
-        if len(self._rows) < len(self.classes):
+        if len(set(self.classes)) < len(self.classes):
             raise Error("a class name is given twice")
-        if not np.isfinite(self.vectors).all():
+        parts = blocks(len(self.vectors))
+        if not all(np.isfinite(self.vectors[part]).all() for part in parts):
             raise Error("a center holds NaN or infinity")
 
     def __getitem__(self, name: str) -> Floats:
@@ -41,31 +45,64 @@ class Centers:
     def __repr__(self) -> str:
         return f"<{len(self.classes)} centers of width {self.vectors.shape[1]}>"
 
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.classes)}
+
+    @cached_property
+    def table(self) -> ClassTable:
+        return ClassTable(self.vectors, cosine=True)
+
     def for_classes(self, classes: Iterable[str]) -> "Centers":
         """Carry the centers over to another class list. New classes get zeros."""
         names = list(classes)
-        vectors = np.zeros((len(names), self.vectors.shape[1]), np.float32)
-        for row, name in enumerate(names):
-            if name in self:
-                vectors[row] = self[name]
-        return Centers(names, vectors)
+        rows = rows_of(names, self.classes)
+        vectors = self.vectors[rows]
+        vectors[rows < 0] = 0
+        return Centers(names, read_only(vectors))
 
-    def distances(self, features: Floats) -> Floats:
-        """Euclidean, (rows, classes). A center that has not started is at infinity."""
-        origin, shifted, norms = self._shifted
-        rows = features - origin
-        squares = np.square(rows).sum(axis=1)[:, None] - 2 * rows @ shifted.T + norms
-        distances: Floats = np.sqrt(np.maximum(squares, 0))
-        return distances
 
-    @cached_property
-    def _shifted(self) -> tuple[Floats, Floats, Floats]:
-        # Measured from the centers' mean, the expanded square keeps its digits.
-        origin = self.vectors.mean(axis=0)
-        shifted = self.vectors - origin
-        started = self.vectors.any(axis=1)
-        return (
-            origin,
-            shifted,
-            np.where(started, np.square(shifted).sum(axis=1), np.inf),
-        )
+def read_only(array: NDArray[np.float32]) -> NDArray[np.float32]:
+    array.flags.writeable = False
+    return array
+
+
+def class_means(features: Floats, labels: Labels, classes: int) -> NDArray[np.float32]:
+    """Zeros for a class that has no row. Rows with a negative label are left out."""
+    means = np.zeros((classes, features.shape[1]), np.float32)
+    for own, sizes, sums, _ in _class_sums(features, labels):
+        means[own] = sums / sizes[:, None]
+    return means
+
+
+def scatter(features: Floats, labels: Labels) -> float | None:
+    """Within-class over between-class sum of squares; None if either is absent."""
+    squares = explained = 0.0
+    total, rows, classes = np.zeros(features.shape[1]), 0, 0
+    for _, sizes, sums, block_squares in _class_sums(features, labels):
+        squares += block_squares
+        explained += float((np.vecdot(sums, sums) / sizes).sum())
+        total += sums.sum(axis=0)
+        rows, classes = rows + int(sizes.sum()), classes + len(sizes)
+    between = explained - float(total @ total) / rows
+    if between <= 1e-12 * squares or rows == classes:
+        return None
+    return max(squares - explained, 0) / between
+
+
+def _class_sums(
+    features: Floats, labels: Labels
+) -> Iterator[tuple[Labels, Labels, Floats, float]]:
+    """For each block of rows in class order: the labels, sizes and sums of the
+    classes that end in it, and its sum of squares."""
+    order = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
+    sizes, carried = np.bincount(labels[order]), 0.0
+    for part in blocks(len(order)):
+        wide, own = features[order[part]].astype(np.float64), labels[order[part]]
+        firsts = np.flatnonzero(np.diff(own, prepend=-1))
+        sums = np.add.reduceat(wide, firsts)
+        sums[0] += carried
+        goes_on = bool(part.stop < len(order) and labels[order[part.stop]] == own[-1])
+        carried = sums[-1] if goes_on else 0.0
+        ended = own[firsts[: len(firsts) - goes_on]]
+        yield ended, sizes[ended], sums[: len(ended)], float(np.vdot(wide, wide))

@@ -1,71 +1,51 @@
-"""Scores on classes that the net was trained on, gathered a batch at a time."""
+"""Scores on classes that the net was trained on, and labels that look wrong."""
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Labels = NDArray[np.integer[Any]]
-
-
-class ClassMoments:
-    """Each class's count and feature sum, from which means and scatter follow."""
-
-    def __init__(self, classes: int, width: int) -> None:
-        self.counts = np.zeros(classes, np.int64)
-        self._sums = np.zeros((classes, width))
-        self._squares = 0.0
-
-    def add(self, features: Floats, labels: Labels) -> None:
-        wide = features.astype(np.float64)
-        np.add.at(self.counts, labels, 1)
-        np.add.at(self._sums, labels, wide)
-        self._squares += float(np.square(wide).sum())
-
-    def means(self) -> Floats:
-        """Zeros for a class that had no rows."""
-        return self._sums / np.maximum(self.counts, 1)[:, None]
-
-    def scatter(self) -> float | None:
-        """Within-class over between-class sum of squares; None if either is absent."""
-        explained = float((self._sums * self.means()).sum())
-        overall = float(np.square(self._sums.sum(axis=0)).sum()) / self.counts.sum()
-        between = explained - overall
-        if between <= 1e-12 * self._squares or self.counts.max() < 2:
-            return None
-        return float(max(self._squares - explained, 0) / between)
+from centerloss.metrics.arrays import Floats as Floats
+from centerloss.metrics.arrays import Labels as Labels
+from centerloss.metrics.arrays import blocks, similarities
+from centerloss.metrics.centers import class_means
+from centerloss.metrics.tables import ClassTable
 
 
-class Ranking:
-    """Top-1, top-5 and the mistakes of one way of scoring the classes."""
+def accuracy(chosen: Labels, labels: Labels) -> dict[str, float]:
+    """`chosen` has each row's five best classes, best first."""
+    right = chosen == labels[:, None]
+    return {"top1": float(right[:, 0].mean()), "top5": float(right.any(axis=1).mean())}
 
-    def __init__(self) -> None:
-        self.rows = self._top5 = 0
-        self.mistakes: Counter[tuple[int, int]] = Counter()  # By (true, predicted).
 
-    def add(self, scores: Floats, labels: Labels) -> None:
-        own = scores[np.arange(len(labels)), labels][:, None]
-        # A tie goes to the lower label, as in argmax; else equal scores would all win.
-        earlier = np.arange(scores.shape[1]) < labels[:, None]
-        ahead = ((scores > own) | ((scores == own) & earlier)).sum(axis=1)
-        self.rows += len(labels)
-        self._top5 += int((ahead < 5).sum())
-        wrong = ahead > 0
-        predicted = scores[wrong].argmax(axis=1)
-        self.mistakes.update(
-            zip(labels[wrong].tolist(), predicted.tolist(), strict=True)
-        )
+def most_confused(
+    predicted: Labels, labels: Labels, names: Sequence[str], count: int
+) -> list[dict[str, Any]]:
+    wrong = (predicted != labels) & (predicted >= 0)
+    mistakes = np.stack([labels[wrong], predicted[wrong]], axis=1)
+    pairs, times = np.unique(mistakes, axis=0, return_counts=True)
+    return [
+        {"true": names[true], "predicted": names[guess], "count": int(times[index])}
+        for index in np.argsort(-times, kind="stable")[:count]
+        for true, guess in [pairs[index]]
+    ]
 
-    def accuracy(self) -> dict[str, float]:
-        top1 = self.rows - self.mistakes.total()
-        return {"top1": top1 / self.rows, "top5": self._top5 / self.rows}
 
-    def most_confused(self, names: Sequence[str], count: int) -> list[dict[str, Any]]:
-        worst = sorted(self.mistakes.items(), key=lambda item: (-item[1], item[0]))
-        return [
-            {"true": names[true], "predicted": names[predicted], "count": times}
-            for (true, predicted), times in worst[:count]
-        ]
+class Doubts(NamedTuple):
+    own: Floats  # Each row's similarity to the center of the rest of its class.
+    other: Labels  # The nearest other class,
+    to_other: Floats  # and the similarity to its center.
+
+
+def doubt_labels(features: Floats, labels: Labels) -> Doubts:
+    """`own` is NaN for a row that is alone in its class."""
+    sizes = np.bincount(labels)
+    means = class_means(features, labels, len(sizes))
+    found = ClassTable(means, cosine=True).search(features, without=labels)
+    own = np.empty(len(labels), np.float32)
+    for part in blocks(len(labels)):
+        # Left in, a row would pull a small class's center toward itself.
+        rest = means[labels[part]] * sizes[labels[part], None] - features[part]
+        own[part] = similarities(features[part], rest)
+    own[sizes[labels] < 2] = np.nan
+    return Doubts(own, found.rows[:, 0], found.scores[:, 0])

@@ -46,15 +46,22 @@ def fonts_for(texts: Iterable[str]) -> list[str]:
 
 @contextmanager
 def new_figure(
-    path: Path, width: float, height: float, texts: Iterable[str] = ()
+    path: Path,
+    width: float,
+    height: float,
+    texts: Iterable[str] = (),
+    also: Iterable[str] = (),
 ) -> Iterator[Figure]:
-    style: Any = {"font.family": fonts_for(texts)}
+    """`also` lists more suffixes to save it under, such as ".pdf"."""
+    # Publishers refuse matplotlib's default Type 3 fonts.
+    style: Any = {"font.family": fonts_for(texts), "pdf.fonttype": 42}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # `fonts_for` has said so once.
         figure = Figure((width, height), dpi=110, layout="constrained")
         yield figure
-        with whole_file(path) as stage:
-            figure.savefig(stage)
+        for suffix in (path.suffix, *also):
+            with whole_file(path.with_suffix(suffix)) as stage:
+                figure.savefig(stage)
 
 
 def literal(text: str) -> str:

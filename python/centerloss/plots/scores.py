@@ -1,16 +1,21 @@
-"""The ROC and the confused classes."""
+"""The ROC, the similarities of pairs, the CMC curve and the confused classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from centerloss.metrics.arrays import SIMILARITY
 from centerloss.plots.figure import literal, new_figure
 
 
-def draw_roc(path: Path, curves: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
-    with new_figure(path, 5.5, 4.2) as figure:
+def draw_roc(
+    path: Path,
+    curves: Mapping[str, Mapping[str, Sequence[float]]],
+    also: Iterable[str] = (),
+) -> None:
+    with new_figure(path, 5.5, 4.2, also=also) as figure:
         axes = figure.add_subplot(xscale="log", ylim=(0, 1.01), title="ROC")
         for title, curve in curves.items():
             far, tar = np.array(curve["far"]), np.array(curve["tar"])
@@ -18,6 +23,29 @@ def draw_roc(path: Path, curves: Mapping[str, Mapping[str, Sequence[float]]]) ->
         axes.set(xlabel="false accept rate", ylabel="true accept rate")
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")
+
+
+def draw_similarities(
+    path: Path, histogram: Mapping[str, Sequence[float]], lines: Mapping[str, float]
+) -> None:
+    """`lines` are the thresholds to mark, by their titles."""
+    with new_figure(path, 6, 4.4) as figure:
+        axes = figure.add_subplot(xlabel=f"{SIMILARITY} similarity")
+        for kind in ("same", "different"):
+            shares, edges = histogram[kind], histogram["edges"]
+            axes.stairs(shares, edges, fill=True, alpha=0.6, label=f"{kind} class")
+        for (title, threshold), style in zip(lines.items(), ("-", ":"), strict=False):
+            axes.axvline(threshold, c="k", ls=style, label=f"{title}: {threshold:.3f}")
+        axes.set_ylabel("share of such pairs")
+        figure.legend(loc="outside upper center", ncols=2, frameon=False)
+
+
+def draw_cmc(path: Path, cmc: Sequence[float], title: str) -> None:
+    with new_figure(path, 5.5, 4.2) as figure:
+        axes = figure.add_subplot(title=title, xlabel="rank", xlim=(0, len(cmc) + 1))
+        axes.plot(range(1, len(cmc) + 1), cmc, marker=".")
+        axes.set_ylabel("share of queries with a match by then")
+        axes.grid(alpha=0.3)
 
 
 def draw_confusions(path: Path, pairs: Sequence[Mapping[str, Any]]) -> None:

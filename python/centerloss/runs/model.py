@@ -1,58 +1,40 @@
-"""A trained run put to use: features, predictions, centers and export."""
+"""A trained run put to use: a backbone, and its named class tables."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
-from functools import cache, cached_property
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
-from caffe.proto import caffe_pb2
-from centerloss.data.batches import load_batches
-from centerloss.data.discover import pick_split
-from centerloss.data.inputs import Inputs, open_inputs, open_labelled
-from centerloss.data.source import Sample, Source
+from centerloss.data.batches import Batch, UnreadableImage, read_batches
+from centerloss.data.opening import Data, Input, Inputs, open_data, open_images
+from centerloss.data.source import Source
 from centerloss.errors import Error
-from centerloss.files import (
-    PathLike,
-    check_output,
-    whole_file,
-    whole_folder,
-    write_json,
-)
-from centerloss.metrics.centers import Centers
-from centerloss.metrics.classification import ClassMoments
-from centerloss.nets import loading
-from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
-from centerloss.nets.portable import portable
+from centerloss.files import PathLike, written
+from centerloss.metrics.arrays import rows_of, similarities
+from centerloss.metrics.centers import Centers, class_means, read_only
+from centerloss.metrics.tables import ClassTable
+from centerloss.nets.weights import copy_with, read_weights
 from centerloss.report import log, progress
-from centerloss.runs.run import Run, weights_of
+from centerloss.runs import calibration, embedded
+from centerloss.runs.answers import Prediction, Verdict, check_width, rank
+from centerloss.runs.backbone import Backbone, Features
+from centerloss.runs.calibration import Calibration
+from centerloss.runs.embedded import Embedded, Output
+from centerloss.runs.run import CENTERS, CLASSIFIER, KIND, Run
 
 _BATCH_PIXELS = 200_000
-_EXPORT_MARKER = "model.json"
-
-
-class Output(NamedTuple):
-    samples: list[Sample]
-    features: NDArray[np.float32]
-    scores: NDArray[np.float32]  # The classifier's, before softmax, if asked for.
-
-
-class Prediction(NamedTuple):
-    image: str  # Its file, or the class that its record is stored under.
-    name: str
-    probability: float | None  # By softmax; None when chosen by nearest center.
-    distance: float  # To the class's center.
+_SMALL_TABLE = 2**22
 
 
 class Model:
-    """The net of a run that `train` wrote, with the run's own preprocessing.
+    """The net of a run, with the run's own preprocessing. Threads may share one.
 
     Images are given as one or several of: an image file, a folder, anything that
     `convert` reads or wrote, a PIL image, or a uint8 array (rows, columns[, RGB]).
+    The keywords `root` and `pattern` are as in `convert`.
     """
 
     def __init__(
@@ -60,201 +42,217 @@ class Model:
     ) -> None:
         self.run = Run.open(run)
         self.classes = self.run.classes
-        self._gpu = gpu
-        self._weights = self._latest_weights() if weights is None else Path(weights)
+        self.weights = self.run.weights() if weights is None else Path(weights)
+        self._backbone = Backbone(self.run, self.weights, gpu)
+        self.tables = {name: self._read_table(name) for name in self.run.tables}
+        self._centers: Centers | None = None
+        self._saved: set[str] = set()  # The digests of what `save` has written.
 
-    def _latest_weights(self) -> Path:
-        states = self.run.solver_states()
-        step = max(states, default=0)
-        if self.run.model.is_file() and step <= self.run.trained_steps:
-            return self.run.model
-        if not states:
-            raise Error(f"{self.run.path} has no weights yet; train it with --resume")
-        log.warning("%s: using its latest snapshot, of step %d", self.run.path, step)
-        return weights_of(states[step])
-
-    @cached_property
-    def _deploy(self) -> Any:
-        path = self.run.path / "deploy.prototxt"
-        return loading.read_prototxt(path, caffe_pb2.NetParameter())
+    def _read_table(self, name: str) -> ClassTable:
+        vectors, bias = self.run.rows(name, self.weights)
+        if vectors.size < _SMALL_TABLE:  # In memory it is aligned, and so faster.
+            vectors = read_only(vectors.copy())
+        kind = self.run.tables[name]
+        return ClassTable(vectors, bias, kind.scoring != "dot", kind.scale)
 
     @cached_property
     def net(self) -> Any:
-        """The `caffe.Net`: the deploy net, and a last layer that holds the centers."""
-        loading.use_device(self._gpu)
-        net = loading.make_net(loading.with_centers(self._deploy))
-        with loading.caffe_log():
-            net.copy_from(str(self._weights))
-        if not net.params[CLASSIFIER][0].read().any():
-            raise Error(f"{self._weights} is damaged or holds another net's weights")
+        """The deploy net as a `caffe.Net`. Changes to it hold for this model."""
+        net = self._backbone.open()
+        table = self.run.tables.get(CLASSIFIER)
+        if table and table.layer in net.params:
+            blobs = self._backbone.weights[table.layer]
+            self.tables[CLASSIFIER] = replace(
+                self.tables[CLASSIFIER],
+                vectors=blobs[table.blob],
+                bias=None if table.bias is None else blobs[table.bias],
+            )
         return net
 
     @property
+    def digest(self) -> str:
+        """Equal for models that give the same features."""
+        return self._backbone.digest
+
+    @property
     def feature_width(self) -> int:
-        return int(self.net.params[CENTER_LOSS][0].shape[1])
+        return self._backbone.width(self.run.feature)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What `calibrate` found for these weights."""
+        return calibration.find(calibration.folder_of(self.run.path, self.digest))
 
     @property
     def centers(self) -> Centers:
-        """A copy. Assign to set the centers of the classes named, then `save`."""
-        return Centers(self.classes, self.net.params[CENTER_LOSS][0].read())
+        """Fixed. Assign to set the centers of the classes named, then `save`."""
+        if self._centers is None:
+            self._centers = Centers(self.classes, self._table(CENTERS).vectors)
+        return self._centers
 
     @centers.setter
     def centers(self, centers: Centers) -> None:
-        self._check_width(centers)
-        rows = {name: row for row, name in enumerate(self.classes)}
-        if unknown := [name for name in centers.classes if name not in rows]:
+        table, rows = self._table(CENTERS), rows_of(centers.classes, self.classes)
+        check_width(centers.vectors, table.vectors)
+        if (rows < 0).any():
             raise Error(
-                f"the model has no class {unknown[0]!r}; keep the ones it has with "
-                "`centers.for_classes(model.classes)`, or fine-tune to add classes"
+                f"the model has no class {centers.classes[rows.argmin()]!r}; keep the "
+                "ones it has with `centers.for_classes(model.classes)`, or fine-tune "
+                "to add classes"
             )
-        table = self.net.params[CENTER_LOSS][0].data
-        table[[rows[name] for name in centers.classes]] = centers.vectors
+        vectors = table.vectors.copy()
+        vectors[rows] = centers.vectors
+        self.tables[CENTERS] = replace(table, vectors=read_only(vectors))
+        self._centers = None
 
-    def _check_width(self, centers: Centers) -> None:
-        if centers.vectors.shape[1] != self.feature_width:
-            raise Error(
-                f"the centers are {centers.vectors.shape[1]} wide, and the model's "
-                f"features {self.feature_width}"
-            )
+    def _table(self, name: str) -> ClassTable:
+        if name not in self.tables:
+            raise Error(f"{self.run.path} has no {name}; see `compute_centers`")
+        return self.tables[name]
 
-    def save(self, path: PathLike | None = None) -> None:
-        """Write the weights and centers, by default as the run's model.caffemodel."""
-        loading.save_weights(self.net, self.run.model if path is None else Path(path))
+    @property
+    def _center_blob(self) -> str:
+        """Behind a neck, the centers are not in the feature's space."""
+        table = self.run.tables.get(CENTERS)
+        return table.input if table else self.run.feature
 
-    def outputs(self, source: Source, scores: bool = False) -> Iterator[Output]:
-        """Run the net over `source` in order, a batch at a time."""
-        run, net = self.run, self.net
-        last, feature = feature_layer(self._deploy)
-        data = net.blobs["data"]
-        mean = np.array(run.mean, np.float32)[:, None, None]
-        size = min(_BATCH_PIXELS // (run.format.height * run.format.width) + 1, 256)
-        with (
-            progress("embedding", source.counts.total(), "image") as bar,
-            _numpy_blas().limit(limits=None if self._gpu else 1),
-        ):
-            for batch in load_batches(source.samples(), run.format, size):
-                loading.use_device(self._gpu)
-                rows = len(batch.pixels)
-                data.reshape(*batch.pixels.shape)
-                net.blobs["label"].reshape(rows)
-                values = np.subtract(batch.pixels, mean, out=data.data)
-                values *= np.float32(run.scale)
-                net.forward(end=CLASSIFIER if scores else last)
-                features = net.blobs[feature].read().reshape(rows, -1).copy()
-                if not np.isfinite(features).all():
-                    raise Error(f"{self._weights} gives features that are not finite")
-                logits = net.blobs[CLASSIFIER].read() if scores else features[:, :0]
-                yield Output(batch.samples, features, logits.copy())
-                bar.update(rows)
+    def save(self, path: PathLike | None = None, overwrite: bool = False) -> None:
+        """Write the weights and centers, by default as the run's model.caffemodel.
 
-    def embed(self, images: Inputs) -> NDArray[np.float32]:
-        """The features of `images`, a row each."""
-        source = open_inputs(images, self.run.format)
-        return np.concatenate([output.features for output in self.outputs(source)])
+        It replaces a file of the weights that this model began with, and with
+        `overwrite`, other weights of this net.
+        """
+        path = self.run.model if path is None else Path(path)
+        if path.exists():
+            theirs = read_weights(path)
+            if theirs.keys() != self._backbone.stored.keys():
+                raise Error(f"{path} holds another net; choose another name")
+            ours = {self._backbone.digest_of(self._backbone.stored), *self._saved}
+            if not overwrite and self._backbone.digest_of(theirs) not in ours:
+                raise Error(
+                    f"{path} holds other weights; choose another name or pass "
+                    "overwrite=True"
+                )
+        live = self.net.params if self._backbone.is_open else {}
+        changes = {k: dict(enumerate(b.read() for b in v)) for k, v in live.items()}
+        if table := self.run.tables.get(CENTERS):
+            changes[table.layer] = {table.blob: self.tables[CENTERS].vectors}
+        copy_with(self.weights, path, changes)
+        self._saved.add(self.digest)
+        if path.resolve() == self.run.model:
+            written(self.run.path, KIND, self.run.model)
 
-    def embed_to(self, images: Inputs, out: PathLike, overwrite: bool = False) -> int:
-        """Stream the features into the .npy file `out`, and return how many.
+    def outputs(self, source: Source, blobs: Collection[str] = ()) -> Iterator[Output]:
+        """Run the net over `source` in order. At least one image must be readable."""
+        format, blobs = self.run.format, {self.run.feature, *blobs}
+        size = min(_BATCH_PIXELS // (format.height * format.width) + 1, 256)
+        batches = read_batches(source, format, size, skip_unreadable=True)
+        if len(source) > size:
+            batches = _with_progress(batches, len(source))
+        failures: list[str] = []
+        for batch in batches:
+            failures += batch.unreadable.values()
+            if len(failures) == len(source):
+                raise UnreadableImage(failures[0])
+            for message in batch.unreadable.values():
+                log.warning("%s", message)
+            if len(batch.rows):
+                yield Output(batch, self._backbone.forward(batch.pixels, blobs))
+
+    def embedded(self, source: Source, blobs: Collection[str] = ()) -> Embedded:
+        """The features of all readable images, in bounded memory."""
+        return embedded.gather(source, self.outputs(source, blobs), self.run.feature)
+
+    def embed(self, images: Inputs, **reading: Any) -> Features:
+        """The features of `images`, a row each; NaN for one that cannot be read."""
+        source, features = open_images(images, self.run.format, **reading), None
+        for batch, blobs in self.outputs(source):
+            values = blobs[self.run.feature]
+            if len(values) == len(source):
+                return values
+            if features is None:
+                features = np.full((len(source), values.shape[1]), np.nan, np.float32)
+            features[batch.rows] = values
+        assert features is not None
+        return features
+
+    def embed_to(
+        self, images: Inputs, out: PathLike, overwrite: bool = False, **reading: Any
+    ) -> int:
+        """Stream `embed`'s rows into the .npy file `out`, and return how many.
 
         A .json file of the same name lists each row's image.
         """
-        array, index = Path(out), Path(out).with_suffix(".json")
-        if array.suffix != ".npy" or not array.parent.is_dir():
-            raise Error(f"{out} must be a name ending in .npy, in a folder that exists")
-        for path in (array, index):
-            if path.exists() and not overwrite:
-                raise Error(f"{path} exists; choose another name or pass --overwrite")
-        source = open_inputs(images, self.run.format)
-        names: list[str] = []
-        shape = source.counts.total(), self.feature_width
-        with whole_file(array) as stage, stage.open("wb") as file:
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for output in self.outputs(source):
-                file.write(output.features.data)
-                names += map(_name_of, output.samples)
-            if len(names) != shape[0]:
-                raise Error("the images changed while they were being read")
-            write_json(index, {"rows": names})
-        return len(names)
+        from centerloss.runs.feature_file import write_features
+
+        return write_features(self, images, Path(out), overwrite, **reading).rows
 
     def predict(
-        self, images: Inputs, top: int = 1, centers: Centers | None = None
+        self,
+        images: Inputs,
+        top: int = 1,
+        centers: Centers | None = None,
+        **reading: Any,
     ) -> list[list[Prediction]]:
-        """Each image's `top` classes by softmax, or by the nearest of `centers`."""
-        return list(self.predictions(images, top, centers))
+        """Each image's `top` classes; none for an image that cannot be read.
+
+        They go by the classifier. With `centers`, or if the model has no classifier,
+        they go by the most similar center.
+        """
+        return list(self.predictions(images, top, centers, **reading))
 
     def predictions(
-        self, images: Inputs, top: int = 1, centers: Centers | None = None
+        self,
+        images: Inputs,
+        top: int = 1,
+        centers: Centers | None = None,
+        **reading: Any,
     ) -> Iterator[list[Prediction]]:
         """`predict`, an image at a time."""
-        if top < 1:
-            raise Error(f"top is {top}; it must be 1 or more")
-        by_softmax = centers is None
-        centers = centers or self.centers
-        self._check_width(centers)
-        for output in self.outputs(open_inputs(images, self.run.format), by_softmax):
-            distances = centers.distances(output.features)
-            ranking = -distances
-            if by_softmax:
-                ranking = np.exp(output.scores - output.scores.max(1, keepdims=True))
-                ranking /= ranking.sum(axis=1, keepdims=True)
-            for row, best in enumerate(_best(ranking, top)):
-                yield [
-                    Prediction(
-                        _name_of(output.samples[row]),
-                        centers.classes[label],
-                        float(ranking[row, label]) if by_softmax else None,
-                        float(distances[row, label]),
-                    )
-                    for label in best
-                ]
+        source = open_images(images, self.run.format, **reading)
+        if centers is not None:
+            names, near = centers.classes, (self._center_blob, centers.table)
+            return rank(source, self.outputs(source, near[:1]), names, top, near, near)
+        heads = {k: (self.run.tables[k].input, v) for k, v in self.tables.items()}
+        if not heads:
+            raise Error(f"{self.run.path} has no classes; give predict a gallery")
+        outputs = self.outputs(source, [blob for blob, _ in heads.values()])
+        chooser = heads.get(CLASSIFIER) or heads[CENTERS]
+        return rank(source, outputs, self.classes, top, chooser, heads.get(CENTERS))
 
-    def compute_centers(self, data: PathLike) -> Centers:
+    def verify(
+        self, first: Input, second: Input, threshold: float | None = None
+    ) -> Verdict:
+        """Whether two images show one class, by default at the calibrated threshold."""
+        if threshold is None:
+            if (calibrated := self.calibration) is None:
+                raise calibration.missing(self.run.path, "pass --threshold")
+            threshold = calibrated.threshold
+        elif not -1 <= threshold <= 1:
+            raise Error(f"the threshold is {threshold}; it must be from -1 to 1")
+        features = [self.embed(image) for image in (first, second)]
+        if count := next((len(rows) for rows in features if len(rows) != 1), 0):
+            raise Error(f"verify takes one image on each side, not {count:,}")
+        similarity = float(similarities(*features)[0])
+        return Verdict(similarity > threshold, similarity, threshold)
+
+    def compute_centers(self, data: Data, **reading: Any) -> Centers:
         """The mean feature of each class in `data`, trained on or not."""
-        source = open_labelled(pick_split(Path(data), "train"), self.run.format)
-        labels = {name: label for label, name in enumerate(source.classes)}
-        moments = ClassMoments(len(labels), self.feature_width)
-        for output in self.outputs(source):
-            rows = np.array([labels[sample.label] for sample in output.samples])
-            moments.add(output.features, rows)
-        return Centers(labels, moments.means())
+        source = open_data(data, self.run.format, **reading).pick("train", "gallery")
+        found = self.embedded(source.compact(), [self._center_blob])
+        classes, features = found.source.classes, found.blobs[self._center_blob]
+        means = class_means(features, found.source.labels, len(classes))
+        return Centers(classes, read_only(means))
 
-    def export(self, out: PathLike, overwrite: bool = False) -> None:
-        """Write a deploy net and weights of stock layers, for any Caffe or OpenCV."""
-        check_output(Path(out), [_EXPORT_MARKER], overwrite, [self.run.path])
-        proto = portable(self._deploy)
-        net = loading.make_net(proto)
-        with whole_folder(Path(out)) as stage, loading.caffe_log():
-            net.share_with(self.net)
-            loading.write_prototxt(stage / "deploy.prototxt", proto)
-            loading.save_weights(net, stage / "model.caffemodel")
-            np.save(stage / "centers.npy", self.centers.vectors)
-            description = {
-                "feature": feature_layer(proto)[1],
-                "format": asdict(self.run.format),
-                "mean": self.run.mean,
-                "scale": self.run.scale,
-                "classes": self.classes,
-            }
-            write_json(stage / _EXPORT_MARKER, description)
+    def export(self, out: PathLike, overwrite: bool = False, **options: Any) -> None:
+        """Write this model for other runtimes."""
+        from centerloss.export import export
+
+        export(self, out, overwrite, **options)
 
 
-@cache
-def _numpy_blas() -> ThreadpoolController:
-    """NumPy's own threads, which spin after each product and so halve Caffe's speed."""
-    return ThreadpoolController().select(prefix="libscipy_openblas")
-
-
-def _name_of(sample: Sample) -> str:
-    return str(sample.image) if isinstance(sample.image, Path) else sample.label
-
-
-def _best(ranking: NDArray[Any], top: int) -> Iterable[list[int]]:
-    """The columns of each row's `top` largest values, largest first."""
-    top = min(top, ranking.shape[1])
-    if top == 1:
-        return ([int(column)] for column in ranking.argmax(axis=1))
-    columns = np.argpartition(-ranking, top - 1, axis=1)[:, :top]
-    order = np.argsort(-np.take_along_axis(ranking, columns, 1), axis=1)
-    best: list[list[int]] = np.take_along_axis(columns, order, 1).tolist()
-    return best
+def _with_progress(batches: Iterable[Batch], total: int) -> Iterator[Batch]:
+    with progress("embedding", total, "image") as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch.rows) + len(batch.unreadable))

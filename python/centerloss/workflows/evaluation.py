@@ -1,183 +1,204 @@
-"""`evaluate`: scoring a model on trained classes, new classes or listed pairs."""
+"""`evaluate`: scoring a model on trained or new classes, queries or listed pairs."""
 
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from centerloss.data.discover import pick_split
-from centerloss.data.inputs import open_labelled
-from centerloss.data.pairs import read_pairs
+from centerloss.data.opening import Data, open_data
+from centerloss.data.pairs import is_packed_pairs, read_pairs
 from centerloss.data.source import Source
 from centerloss.errors import Error
-from centerloss.files import PathLike, check_output, whole_folder, write_json
-from centerloss.metrics.classification import ClassMoments, Floats, Labels, Ranking
-from centerloss.metrics.verification import Roc, all_pairs, fold_accuracies, unit
-from centerloss.plots.features import MAX_CLASSES, Cloud, draw_features
-from centerloss.plots.scores import draw_confusions, draw_roc
-from centerloss.recipe import FARS
-from centerloss.report import log
+from centerloss.files import (
+    Kind,
+    PathLike,
+    check_output,
+    read_json,
+    replacing,
+    write_csv,
+    write_json,
+)
+from centerloss.metrics.verification import FARS
+from centerloss.plots import scores as plots
+from centerloss.plots.features import draw_features
+from centerloss.plots.sheets import draw_sheet
+from centerloss.runs.calibration import check_rate
+from centerloss.runs.exposure import same_names
 from centerloss.runs.model import Model
+from centerloss.workflows.scoring import Scorer, Scores
+from centerloss.workflows.sections import Row, Section, described
 
 MARKER = "evaluation.json"
-_CONFUSED_PAIRS = 15
-_CLOUD_POINTS = 10_000
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Metrics and features to draw, under "trained", "new" or "pairs"."""
-
-    metrics: dict[str, dict[str, Any]]
-    clouds: dict[str, Cloud]
+KIND = Kind(
+    "evaluation",
+    MARKER,
+    keys=("data",),
+    version1=("features-trained.png", "features-new.png", "confused.png", "roc.png"),
+)
+_PAIR_COLUMNS = ("first", "second", "same", "similarity", "right", "fold")
+_IMAGE_COLUMNS = (
+    *("image", "class", "scored_as", "predicted", "right"),
+    *("probability", "similarity", "nearest_image"),
+)
+_QUERY_COLUMNS = (*_IMAGE_COLUMNS, "first_match", "average_precision")
 
 
 def evaluate(
     model: Model | PathLike,
-    data: PathLike,
+    data: Data,
     out: PathLike | None = None,
     *,
-    pairs: PathLike | None = None,
-    new_classes: bool = False,
-    fars: Sequence[float] = FARS,
     overwrite: bool = False,
+    **options: Any,
 ) -> dict[str, dict[str, Any]]:
-    """Score `model` on `data`, converted or not; with `out`, write JSON and pictures.
+    """Score `model` on `data`, converted or not; with `out`, write files there too.
 
-    Classes are matched by name. Those that the model was trained on are scored under
-    "trained", and the others, or all with `new_classes`, under "new". With `pairs`,
-    an LFW-style list of images in the folder `data`, the result is under "pairs".
+    The options are those of `score_data`. Classes that the model was trained on are
+    scored under "trained", and others under "new". Query and gallery parts give
+    "retrieval", and a list of pairs gives "pairs".
     """
     model = model if isinstance(model, Model) else Model(model)
-    if not all(0 < far <= 1 for far in fars):
-        raise Error(f"the FARs are {list(fars)}; each must be above 0 and at most 1")
     if out is not None:
-        check_output(Path(out), [MARKER], overwrite, [Path(data), model.run.path])
-    if pairs is not None:
-        scores = Scores({"pairs": _pairs(model, Path(data), Path(pairs), fars)}, {})
-    else:
-        part = pick_split(Path(data), "test", "val")
-        source = open_labelled(part, model.run.format)
-        scores = score(model, source, fars, new_classes)
+        check_output(Path(out), KIND, overwrite)
+    scores = score_data(model, data, **options)
     if out is not None:
-        with whole_folder(Path(out)) as stage:
-            write_json(stage / MARKER, {"data": str(data), **scores.metrics})
-            _draw(stage, scores)
+        with replacing(Path(out), KIND, overwrite) as stage:
+            _write(stage, model, scores, _identity(scores, options))
     return scores.metrics
 
 
-def score(
-    model: Model, source: Source, fars: Sequence[float], new_classes: bool = False
+def evaluate_into_run(
+    model: Model, data: Path, **options: Any
+) -> tuple[dict[str, dict[str, Any]], Path]:
+    """`evaluate` into RUN/evaluation-NAME, or -2 and on if that has another result."""
+    scores = score_data(model, data, **options)
+    identity = _identity(scores, options)
+    name = f"evaluation-{data.resolve().name[:48]}"
+    name += "-pairs" if options.get("pairs") else ""
+    for number in count(1):
+        out = model.run.path / (name if number == 1 else f"{name}-{number}")
+        if not out.exists():
+            break
+        with suppress(Error, OSError):
+            if read_json(out / MARKER, "identity")["identity"] == identity:
+                break
+    with replacing(out, KIND, overwrite=out.exists()) as stage:
+        _write(stage, model, scores, identity)
+    return scores.metrics, out
+
+
+def score_data(
+    model: Model,
+    data: Data,
+    *,
+    pairs: PathLike | None = None,
+    gallery: Data | None = None,
+    new_classes: bool = False,
+    same_classes: bool = False,
+    include_trained: bool = False,
+    fars: Sequence[float] = FARS,
+    **reading: Any,
 ) -> Scores:
-    known = set() if new_classes else set(model.classes)
-    trained, new = source.only(known), source.only(source.counts.keys() - known)
-    scores = Scores({}, {})
-    if len(new.counts) > 1 and max(new.counts.values()) > 1:
-        scores.metrics["new"], scores.clouds["new"] = _new(model, new, fars)
-    elif new.counts:
-        problem = (
-            f"{new.classes[0]!r} is new to the model, and scoring new classes takes "
-            "two or more, one of them with two images"
-        )
-        if not trained.counts:
-            raise Error(problem)
-        log.warning("left out %d images: %s", new.counts.total(), problem)
-    if trained.counts:
-        scores.metrics["trained"], scores.clouds["trained"] = _trained(model, trained)
-    return scores
+    """`pairs` lists images in the folder `data`. With `gallery`, `data` is the queries.
+
+    `new_classes` and `same_classes` say whether a trained class's name means that
+    class. `include_trained` also scores what the model was trained on.
+    """
+    for far in fars:
+        check_rate(far)
+    if pairs is not None and gallery is not None:
+        raise Error("give --pairs or --gallery, not both")
+    scorer = Scorer(model, fars, same_names(new_classes, same_classes), include_trained)
+    if isinstance(data, str | os.PathLike):
+        if pairs is not None or is_packed_pairs(Path(data)):
+            listing = Path(pairs or data)
+            return scorer.pairs(read_pairs(listing, Path(data)), listing)
+    elif pairs is not None:
+        raise Error("with `pairs`, the data must be the folder of their images")
+    parts = open_data(data, model.run.format, **reading)
+    if gallery is not None:
+        images = open_data(gallery, model.run.format, **reading)
+        return scorer.retrieval(parts.pick("query"), images.pick("gallery"))
+    if "query" in parts and "gallery" in parts:
+        return scorer.retrieval(parts["query"], parts["gallery"])
+    return scorer.classes(parts.pick("test", "val"))
 
 
-class _Survey:
-    """What is gathered on any classes: scatter, and some features to draw."""
-
-    def __init__(self, source: Source, width: int) -> None:
-        self.classes = source.classes
-        self._labels = {name: label for label, name in enumerate(self.classes)}
-        self._moments = ClassMoments(len(self.classes), width)
-        self._kept: list[tuple[Floats, Labels]] = []
-
-    def add(self, features: Floats, names: list[str]) -> Labels:
-        labels = np.array([self._labels[name] for name in names])
-        room = _CLOUD_POINTS // min(len(self.classes), MAX_CLASSES) * 1.2
-        keep = (labels < MAX_CLASSES) & (self._moments.counts[labels] < room)
-        if keep.any():
-            self._kept.append((features[keep], labels[keep]))
-        self._moments.add(features, labels)
-        return labels
-
-    def metrics(self) -> dict[str, Any]:
-        return {
-            "images": int(self._moments.counts.sum()),
-            "classes": len(self.classes),
-            "scatter": self._moments.scatter(),
-        }
-
-    def cloud(self) -> Cloud:
-        """With the classes' means as their centers."""
-        features, labels = map(np.concatenate, zip(*self._kept, strict=True))
-        shown = slice(MAX_CLASSES)
-        means = self._moments.means()[shown].astype(np.float32)
-        return Cloud(self.classes[shown], features, labels, means)
+def score(
+    model: Model,
+    source: Source,
+    fars: Sequence[float] = FARS,
+    *,
+    gallery: Source | None = None,
+) -> Scores:
+    """Score one part as it is. With `gallery`, `source` is the queries."""
+    scorer = Scorer(model, fars)
+    return (
+        scorer.classes(source) if gallery is None else scorer.retrieval(source, gallery)
+    )
 
 
-def _trained(model: Model, source: Source) -> tuple[dict[str, Any], Cloud]:
-    survey, centers = _Survey(source, model.feature_width), model.centers
-    rows = {name: row for row, name in enumerate(model.classes)}
-    by_softmax, by_center = Ranking(), Ranking()
-    for output in model.outputs(source, scores=True):
-        names = [sample.label for sample in output.samples]
-        survey.add(output.features, names)
-        labels = np.array([rows[name] for name in names])
-        by_softmax.add(output.scores, labels)
-        by_center.add(-centers.distances(output.features), labels)
-    metrics = survey.metrics() | {
-        "softmax": by_softmax.accuracy(),
-        "nearest_center": by_center.accuracy(),
-        "most_confused": by_softmax.most_confused(model.classes, _CONFUSED_PAIRS),
-    }
-    cloud = survey.cloud()
-    return metrics, replace(cloud, centers=centers.for_classes(cloud.classes).vectors)
-
-
-def _new(
-    model: Model, source: Source, fars: Sequence[float]
-) -> tuple[dict[str, Any], Cloud]:
-    survey, labels = _Survey(source, model.feature_width), []
-    with tempfile.TemporaryFile() as file:
-        for output in model.outputs(source):
-            names = [sample.label for sample in output.samples]
-            labels.append(survey.add(output.features, names))
-            file.write(output.features.data)
-        file.flush()
-        features = np.memmap(file, np.float32, "r").reshape(-1, model.feature_width)
-        rank1, roc = all_pairs(features, np.concatenate(labels))
-    return survey.metrics() | {"rank1": rank1} | roc.summary(fars), survey.cloud()
-
-
-def _pairs(
-    model: Model, root: Path, listing: Path, fars: Sequence[float]
-) -> dict[str, Any]:
-    pairs = read_pairs(listing, root)
-    features = unit(model.embed(pairs.files))
-    similarity = np.array([features[a] @ features[b] for a, b in pairs.rows])
-    accuracies = fold_accuracies(similarity, pairs.same, pairs.folds)
-    return {
-        "accuracy": float(accuracies.mean()),
-        "standard_error": float(accuracies.std(ddof=1) / np.sqrt(len(accuracies))),
-        "folds": accuracies.tolist(),
-    } | Roc.from_scores(similarity, pairs.same).summary(fars)
-
-
-def _draw(folder: Path, scores: Scores) -> None:
+def _identity(scores: Scores, options: dict[str, Any]) -> dict[str, Any]:
+    """Equal for evaluations of the same images with the same weights and settings."""
+    identity = {"fars": list(options.get("fars", FARS))}
     for kind, metrics in scores.metrics.items():
-        if cloud := scores.clouds.get(kind):
-            title = f"{len(cloud.classes)} of {metrics['classes']:,} {kind} classes"
-            draw_features(folder / f"features-{kind}.png", {title: cloud})
-        if metrics.get("most_confused"):
-            draw_confusions(folder / "confused.png", metrics["most_confused"])
-        if "roc" in metrics:
-            label = f"area {metrics['auc']:.4f}"
-            draw_roc(folder / "roc.png", {label: metrics["roc"]})
+        origin = metrics["computed_on"]
+        digests = [origin[key] for key in origin if key.endswith("_digest")]
+        threshold = metrics.get("calibrated", {}).get("threshold")
+        identity[kind] = [
+            *digests,
+            metrics["trained_on"],
+            metrics["left_out"],
+            threshold,
+        ]
+    return identity
+
+
+def _write(folder: Path, model: Model, scores: Scores, identity: Any) -> None:
+    data = next(iter(scores.metrics.values()))["computed_on"]["data"]
+    write_json(folder / MARKER, {"data": data, **scores.metrics, "identity": identity})
+    header: Sequence[str]
+    if section := scores.sections.get("pairs"):
+        name, header, rows = "pairs.csv", _PAIR_COLUMNS, section.rows()
+    else:
+        header = _QUERY_COLUMNS if "retrieval" in scores.sections else _IMAGE_COLUMNS
+        name, rows = "images.csv", _image_rows(scores)
+    write_csv(folder / name, header, ([r.get(key, "") for key in header] for r in rows))
+    for kind, section in scores.sections.items():
+        sheet = "queries.png" if kind == "retrieval" else f"mistakes-{kind}.png"
+        draw_sheet(folder / sheet, section.sheet, model.run.format)
+        _draw(folder, kind, section)
+
+
+def _image_rows(scores: Scores) -> Iterator[Row]:
+    for kind, section in scores.sections.items():
+        yield from (row | {"scored_as": kind} for row in section.rows())
+    for source, rows, reason in scores.left_out:
+        note = {"scored_as": f"left out: {reason}"}
+        yield from (described(source, row) | note for row in rows.tolist())
+
+
+def _draw(folder: Path, kind: str, section: Section) -> None:
+    metrics = section.metrics
+    if cloud := section.cloud:
+        title = f"{len(cloud.classes)} of {metrics['classes']:,} {kind} classes"
+        draw_features(folder / f"features-{kind}.png", {title: cloud})
+    if metrics.get("most_confused"):
+        plots.draw_confusions(folder / "confused.png", metrics["most_confused"])
+    if "cmc" in metrics:
+        title = f"CMC: rank-1 {metrics['rank1']:.1%}, mAP {metrics['map']:.1%}"
+        plots.draw_cmc(folder / "cmc.png", metrics["cmc"], title)
+    if "roc" in metrics:
+        label = f"area {metrics['auc']:.4f}"
+        plots.draw_roc(folder / "roc.png", {label: metrics["roc"]})
+        lines = {}
+        if held := metrics.get("calibrated"):
+            lines[f"calibrated for FAR {held['asked_far']:g}"] = held["threshold"]
+        for point in metrics["tar_at_far"]:
+            if point["tar"] is not None:
+                lines[f"FAR {point['far']:g} on these pairs"] = point["threshold"]
+        plots.draw_similarities(
+            folder / "similarities.png", metrics["histogram"], lines
+        )

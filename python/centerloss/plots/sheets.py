@@ -1,0 +1,75 @@
+"""Rows of images with captions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.patches import Rectangle
+
+from centerloss.data.batches import read_pixels
+from centerloss.data.images import ImageFormat
+from centerloss.data.source import Source
+from centerloss.plots.figure import literal, new_figure
+
+_COLOURS = {None: "0.6", True: "#0072b2", False: "#d55e00"}
+_CELL, _CAPTION, _GAP = 1.15, 0.42, 0.35  # In inches.
+_LETTERS = 19
+
+
+class Tile(NamedTuple):
+    source: Source
+    row: int | None  # None leaves the frame empty.
+    note: str = ""
+    right: bool | None = None
+    name: str = ""  # By default, that of its class.
+
+
+class Sheet(NamedTuple):
+    title: str
+    groups: Sequence[Sequence[Tile]]
+
+
+def draw_sheet(path: Path, sheet: Sheet, format: ImageFormat) -> None:
+    """Each group's tiles side by side, and as many groups in a row as fit."""
+    if not sheet.groups or format.is_vector:
+        return
+    size = max(map(len, sheet.groups))
+    across = min(max(10 // size, 1), len(sheet.groups))
+    scale = 0.92 * min(_CELL / format.width, 1.5 * _CELL / format.height)
+    wide, high = scale * format.width, scale * format.height
+    step = size * _CELL + _GAP, high + _CAPTION
+    width = max(across * step[0], 0.1 * max(map(len, sheet.title.splitlines())))
+    height = -(-len(sheet.groups) // across) * step[1]
+    captions = [[_caption(tile) for tile in group] for group in sheet.groups]
+    texts = [text for group in captions for text in group]
+    with new_figure(path, width, height + 0.6, texts) as figure:
+        axes = figure.add_subplot()
+        for index, group in enumerate(sheet.groups):
+            for place, tile in enumerate(group):
+                left = index % across * step[0] + place * _CELL + (_CELL - wide) / 2
+                top = index // across * step[1] + 0.05
+                if tile.row is not None:
+                    bgr = read_pixels(tile.source, np.array([tile.row]), format)[0]
+                    rgb = np.broadcast_to(bgr[::-1], (3, *bgr.shape[1:]))
+                    extent = left, left + wide, top + high, top
+                    axes.imshow(rgb.transpose(1, 2, 0), extent=extent)
+                frame = Rectangle((left, top), wide, high, fill=False)
+                frame.set(ec=_COLOURS[tile.right], lw=1 if tile.right is None else 2.5)
+                axes.add_patch(frame)
+                middle, text = left + wide / 2, captions[index][place]
+                axes.text(
+                    middle, top + high + 0.05, text, size=7.5, ha="center", va="top"
+                )
+        axes.set(xlim=(0, width - _GAP), ylim=(height, 0))
+        axes.set_title(sheet.title, size=11, loc="left")
+        axes.set_axis_off()
+
+
+def _caption(tile: Tile) -> str:
+    name = tile.name
+    if not name and (label := tile.source.labels[tile.row]) >= 0:
+        name = tile.source.classes[label]
+    name = " ".join(name.split())
+    short = name if len(name) <= _LETTERS else f"{name[:7]}…{name[8 - _LETTERS :]}"
+    return literal(f"{short}\n{tile.note}")

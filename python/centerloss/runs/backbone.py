@@ -1,0 +1,104 @@
+"""A run's net with one set of weights: prepared pixels in, features out."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from centerloss.errors import Error
+from centerloss.nets import loading
+from centerloss.nets.weights import Weights, read_weights
+from centerloss.runs.run import Run
+
+Features = NDArray[np.float32]
+
+
+class Backbone:
+    """Threads take turns, since a net has one set of blobs."""
+
+    def __init__(self, run: Run, path: Path, gpu: bool) -> None:
+        self._run, self._path, self._gpu = run, path, gpu
+        self._proto = run.backbone()
+        self._mean = np.array(run.mean, np.float32)[:, None, None]
+        self._lock = threading.Lock()
+        self._net: Any = None
+        self._digest = ""
+        self.weights = self.stored = read_weights(path)
+        self.is_open = False
+
+    def open(self) -> Any:
+        """The whole deploy net. A caller may change it, so it now does the work."""
+        with self._lock, loading.device(self._gpu):
+            if not self.is_open:
+                self._net, self.is_open = self._filled(self._run.deploy()), True
+                self.weights = self.stored | {
+                    name: [blob.data for blob in blobs]
+                    for name, blobs in self._net.params.items()
+                }
+            return self._net
+
+    def width(self, blob: str) -> int:
+        with self._lock, loading.device(self._gpu):
+            return math.prod(self._ready().blobs[blob].shape[1:])
+
+    def _ready(self) -> Any:
+        if self._net is None:
+            self._net = self._filled(self._proto)
+        return self._net
+
+    def forward(
+        self, pixels: NDArray[Any], blobs: Iterable[str]
+    ) -> Mapping[str, Features]:
+        with self._lock, loading.device(self._gpu):
+            net = self._ready()
+            data = net.blobs[self._run.input]
+            data.reshape(*pixels.shape)
+            values = np.subtract(pixels, self._mean, out=data.data)
+            values *= np.float32(self._run.scale)
+            net.forward(end=self._proto.layer[-1].name if self.is_open else None)
+            outputs = {
+                name: net.blobs[name].read().reshape(len(pixels), -1).copy()
+                for name in blobs
+            }
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise Error(f"{self._path} gives features that are not finite")
+        return outputs
+
+    @property
+    def digest(self) -> str:
+        if self.is_open or not self._digest:
+            self._digest = self.digest_of(self.weights)
+        return self._digest
+
+    def digest_of(self, weights: Weights) -> str:
+        """Equal for weights that give the same features, whatever their tables hold."""
+        run = self._run
+        preparation = np.array([*run.format.shape, *run.mean, run.scale])
+        blobs = [b for layer in self._proto.layer for b in weights.get(layer.name, ())]
+        return digest_arrays([preparation, *blobs])
+
+    def _filled(self, proto: Any) -> Any:
+        # Caffe's own loader would parse the class tables too, which may be gigabytes.
+        net = loading.make_net(proto)
+        for name, blobs in net.params.items():
+            stored = self.stored.get(name, [])
+            if [blob.count for blob in blobs] != [values.size for values in stored]:
+                raise Error(
+                    f"{self._path} holds another net's weights: those of layer {name} "
+                    "are missing or of another size"
+                )
+            for blob, values in zip(blobs, stored, strict=True):
+                blob.data[...] = values.reshape(blob.data.shape)
+        return net
+
+
+def digest_arrays(arrays: Iterable[NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return digest.hexdigest()[:16]
