@@ -134,6 +134,8 @@ def _start_worker() -> None:
 
 
 def _decode(format: ImageFormat, images: list[AnyImage]) -> _Decoded:
+    if (ready := format.stack(images)) is not None:
+        return ready, {}
     pixels, failures = np.empty((len(images), *format.shape), format.dtype), {}
     for row, image in enumerate(images):
         try:

@@ -1,5 +1,6 @@
 """The form that a data set's records have, and bringing one image to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -101,6 +102,20 @@ class ImageFormat:
         else:
             pixels = prepare.resize(image.values, vars(self))
         return pixels.transpose(2, 0, 1)[::-1]
+
+    def stack(self, images: Sequence[Any]) -> Pixels | None:
+        """All at once, if they are bytes that `load` would only rearrange."""
+        kinds = set(map(type, images))
+        if kinds == {Record}:
+            images = [record.values for record in images]
+        elif kinds != {np.ndarray} or self.fit == "glyph":
+            return None
+        shape = self.height, self.width, self.channels
+        (found, dtype), *others = {(array.shape, array.dtype) for array in images}
+        if others or (*found, 1)[:3] != shape or dtype != np.uint8 or self.is_vector:
+            return None
+        whole = np.array(images).reshape(-1, *shape)
+        return np.ascontiguousarray(whole.transpose(0, 3, 1, 2)[:, ::-1])
 
     def _vector(self, values: NDArray[Any]) -> Pixels:
         if len(values) != self.channels:

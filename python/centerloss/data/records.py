@@ -3,8 +3,9 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +15,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffe.proto import caffe_pb2
-from centerloss.data.images import AnyImage, Record
+from centerloss.data.images import AnyImage, ImageFormat, Pixels, Record
 from centerloss.data.source import Rows
 from centerloss.errors import Error
 
@@ -31,6 +32,24 @@ def is_lmdb(path: Path) -> bool:
 
 def create(path: Path, size: int) -> Any:
     return _open(path, map_size=size, sync=False, mode=0o666)
+
+
+def serialize(
+    images: Iterable[Pixels], labels: Iterable[int], format: ImageFormat
+) -> Iterator[bytes]:
+    """Messages that are joined parse as one, so what records share is made once."""
+    datum = caffe_pb2.Datum
+    shape = dict(zip(("channels", "height", "width"), format.shape, strict=True))
+    start = datum(**shape, data=bytes(format.nbytes)).SerializeToString()[
+        : -format.nbytes
+    ]
+    end = cache(lambda label: datum(label=label).SerializeToString())
+    for image, label in zip(images, labels, strict=True):
+        if format.is_vector:
+            values = image.ravel().tolist()
+            yield datum(**shape, label=label, float_data=values).SerializeToString()
+        else:
+            yield start + image.tobytes() + end(label)
 
 
 def all_datums(path: Path) -> Iterator[Any]:

@@ -8,12 +8,12 @@ import math
 import mmap
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 import lmdb
 import numpy as np
 
-from caffe.proto import caffe_pb2
 from centerloss.data import index, records
 from centerloss.data.batches import read_batches
 from centerloss.data.dataset import Dataset
@@ -118,8 +118,8 @@ def _write_dataset(
     random = np.random.default_rng(seed)
     entry = np.dtype([("row", np.uint32), ("pixels", format.dtype, format.shape)])
     folder.mkdir(exist_ok=True)
-    count = len(source) * entry.itemsize // PILE_BYTES + 1
-    piles = [folder / f"pile-{number}" for number in range(count)]
+    last = len(source) * entry.itemsize // PILE_BYTES
+    piles = [folder / f"pile-{number}" for number in range(last + 1)]
     hashes = np.zeros(len(source), np.uint64)
     skipped, statistics = source.skipped.copy(), _Statistics(format.channels)
 
@@ -170,8 +170,7 @@ def _append_piles(
     random: np.random.Generator,
 ) -> Rows:
     """Write the LMDB, and return the source's row for each of its records."""
-    channels, height, width = format.shape
-    order, written, vectors = [], 0, format.is_vector
+    order, written = [], 0
     with (
         records.create(folder, 2 * disk_needed(len(labels), format)) as database,
         progress("shuffling", len(labels), "image") as bar,
@@ -181,20 +180,14 @@ def _append_piles(
             pile.unlink()
             places = random.permutation(len(entries))
             order.append(entries["row"][places])
-            pixels, shuffled = entries["pixels"], labels[order[-1]].tolist()
+            pixels = map(entries["pixels"].__getitem__, places.tolist())
+            values = records.serialize(pixels, labels[order[-1]].tolist(), format)
+            keys = map(records.KEY.__mod__, count(written))
             with database.begin(write=True) as transaction:
-                for place, label in zip(places.tolist(), shuffled, strict=True):
-                    # A message that is reused keeps every value it was ever given.
-                    datum = caffe_pb2.Datum(
-                        channels=channels, height=height, width=width, label=label
-                    )
-                    if vectors:
-                        datum.float_data.extend(pixels[place].ravel().tolist())
-                    else:
-                        datum.data = pixels[place].tobytes()
-                    key = records.KEY % written
-                    transaction.put(key, datum.SerializeToString(), append=True)
-                    written += 1
+                transaction.cursor().putmulti(
+                    zip(keys, values, strict=False), append=True
+                )
+            written += len(entries)
             bar.update(len(entries))
         database.sync(True)
     return np.concatenate(order).astype(np.int64)

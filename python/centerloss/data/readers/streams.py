@@ -5,9 +5,11 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import IO, TypeVar, cast
+
+import numpy as np
 
 from centerloss.data.source import Rows
 
@@ -24,10 +26,9 @@ def open_binary(path: Path) -> IO[bytes]:
 
 def pick(items: Iterable[Item], rows: Rows) -> Iterator[Item]:
     """Some ascending `rows` of what can only be read from its start."""
-    stream, passed = iter(items), 0
-    for row in map(int, rows):
-        yield from islice(stream, row - passed, row - passed + 1)
-        passed = row + 1
+    wanted = np.zeros(rows.max(initial=-1) + 1, bool)
+    wanted[rows] = True
+    return compress(islice(items, len(wanted)), wanted.tobytes())
 
 
 def plain_name(name: str) -> str:
