@@ -68,6 +68,7 @@ def test_parts_may_lie_inside_the_classes(tmp_path):
         ("cam1/ann cam1/bo cam2/ann cam2/bo", "ann bo ann bo"),
         ("n1/images n2/images", "n1 n2"),
         ("Greek/character01 Latin/character01", "Greek/character01 Latin/character01"),
+        ("a/camera a/tv a/pc b/camera b/ball", "a/camera a/tv a/pc b/camera b/ball"),
         ("pets/cat plants/fern", "pets/cat plants/fern"),
     ],
 )

@@ -214,9 +214,7 @@ class _Opaque:
 
     def __setstate__(self, state: Sequence[Any]) -> None:
         found = [item for item in state if isinstance(item, bytes | bytearray)]
-        self.content = (
-            bytes(found[-1] if len(state) != 4 else state[0]) if found else b""
-        )
+        self.content = bytes(found[-1]) if found else b""
 
 
 class _DataOnly(pickle.Unpickler):

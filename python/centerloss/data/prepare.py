@@ -63,8 +63,7 @@ def prepare(image: Picture, format: Format) -> NDArray[np.uint8]:
     """Decode `image`, turn it upright and fit it: uint8 (rows, columns, channels)."""
     glyph = format["fit"] == "glyph"
     if isinstance(image, np.ndarray):
-        if not is_one_image(image) or not image.size:
-            raise ImageError(f"its shape {image.shape} is not (rows, columns[, RGB])")
+        _check_shape(image)
         if image.dtype != np.uint8:
             image = _to_bytes(image, format)
         if not glyph and image.shape[2:] != (4,):
@@ -94,6 +93,7 @@ def is_one_image(array: NDArray[Any]) -> bool:
 def inspect(image: Picture) -> tuple[int, int, int, bool]:
     """Channels, height and width once upright, and whether it has more than 8 bits."""
     if isinstance(image, np.ndarray):
+        _check_shape(image)
         height, width, channels = (*image.shape, 1)[:3]
         return min(channels, 3), height, width, image.dtype != np.uint8
     with _opened(image) as picture:
@@ -143,6 +143,11 @@ def _decoder(file: IO[bytes]) -> Image.Image:
             f"{MAX_JPEG_PIXELS // 10**6} megapixels"
         )
     return picture
+
+
+def _check_shape(array: NDArray[Any]) -> None:
+    if not is_one_image(array) or not array.size:
+        raise ImageError(f"its shape {array.shape} is not (rows, columns[, RGB])")
 
 
 def _from_array(pixels: NDArray[np.uint8]) -> Image.Image:

@@ -142,7 +142,7 @@ def _level1(source: Source) -> Source:
 
 
 def _open_like(path: Path) -> tuple[ImageFormat, list[str]]:
-    from centerloss.runs import run
+    from centerloss.runs import run  # Slow to import, and seldom needed.
 
     known: Dataset | run.Run
     if (path / run.MARKER).is_file():

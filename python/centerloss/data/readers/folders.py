@@ -176,22 +176,24 @@ def _nested_classes(tree: Tree, folders: Collection[_Folder]) -> dict[_Folder, s
     while nested := {path for path in paths.values() if len(path) > 1}:
         leaves, whole = Counter(path[-1] for path in nested), set(paths.values())
         repeated = {path for path in nested if leaves[path[-1]] > 1}
-        views = {
-            path[:-1]
-            for path in nested
-            if _VIEW.fullmatch(path[-1]) and (path in repeated or path[:-1] in whole)
-        }
-        if views:
-            example = min(path for path in nested if path[:-1] in views)
-            paths = {f: p[:-1] if p[:-1] in views else p for f, p in paths.items()}
+        views = {path for path in nested if _VIEW.fullmatch(path[-1])}
+        # One "camera" among other products is a class, and so is a lone "hand/left".
+        if 2 * len(views) > len(nested) and any(
+            path in repeated or path[:-1] in whole for path in views
+        ):
+            example, parents = min(views), {path[:-1] for path in views}
+            name = example[:-1]
+            paths = {f: p[:-1] if p[:-1] in parents else p for f, p in paths.items()}
         elif repeated and all(_VIEW.fullmatch(top) for top in {p[0] for p in whole}):
             example = min(repeated)
+            name = example[1:]
             paths = {f: p[1:] or p for f, p in paths.items()}
         else:
             _refuse_repeats(tree, nested, repeated)
             break
-        name = "/".join(example[:-1] if views else example[1:])
-        log.info("%s: taking %s as images of %s", tree.path, "/".join(example), name)
+        log.info(
+            "%s: taking %s as images of %s", tree.path, *map("/".join, (example, name))
+        )
     return {folder: "/".join(path) for folder, path in paths.items()}
 
 

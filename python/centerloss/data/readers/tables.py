@@ -20,6 +20,8 @@ from centerloss.errors import Error
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 Line = tuple[int, str]
+_MARKS = "\t;,| "  # Between cells, from the least likely to be part of one.
+_MAX_TITLES, _MAX_LINE = 100, 100_000
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,30})(?:[.,]0*)?")
 # From a million on, a spreadsheet that writes an exponent may have dropped digits.
 _EXPONENT = re.compile(r"-?\d(\.\d*)?[eE]\+0[0-5]")
@@ -56,7 +58,7 @@ def whole_number(cell: str) -> int | None:
 
 def cells_of(line: str) -> list[str]:
     """A line of names and numbers, split at whatever separator it has."""
-    return _split_at(next((mark for mark in "\t;,|" if mark in line), " "), line)
+    return _split_at(next((mark for mark in _MARKS if mark in line), " "), line)
 
 
 def read_table(
@@ -77,7 +79,11 @@ def read_table(
             "--root names another folder"
         )
 
+    titles = 0
     for number, line in stream:
+        titles += line[0] != "#"
+        if titles > _MAX_TITLES or len(line) > _MAX_LINE:  # Some other kind of text.
+            return None
         for split in _SPLITTERS:
             cells = split(line)
             images = [column for column, cell in enumerate(cells) if is_image(cell)]
@@ -158,8 +164,8 @@ def _split_at(mark: str, line: str) -> list[str]:
 
 def _path_first(line: str) -> list[str]:
     """A path with anything in it, and one word after it."""
-    match = re.fullmatch(r"\s*(.*?[^\s,;|])[\s,;|]+([^\s,;|]+)", line[:4096])
-    return list(match.groups()) if match else []
+    gap = max(map(line.rfind, _MARKS))
+    return [line[:gap].strip(_MARKS), line[gap + 1 :]] if gap > 0 else []
 
 
 def _path_last(line: str) -> list[str]:
@@ -167,7 +173,7 @@ def _path_last(line: str) -> list[str]:
 
 
 _SPLITTERS: tuple[Callable[[str], list[str]], ...] = (
-    *(partial(_split_at, mark) for mark in "\t;,| "),
+    *(partial(_split_at, mark) for mark in _MARKS),
     _path_first,
     _path_last,
 )
