@@ -17,4 +17,4 @@ def _reduce(self: Any) -> tuple[Any, ...]:
 
 for _class in vars(_caffe).values():
     if type(_class) is type(_caffe.Net):
-        _class.__reduce__ = _reduce
+        _class.__reduce__ = _reduce  # type: ignore[method-assign]
