@@ -37,8 +37,8 @@ def test_verify_accepts_the_share_of_wrong_pairs_that_was_asked_for(calibrated):
 @pytest.mark.parametrize(("size", "each"), [(3, 1), (300, 1), (60, 5)])
 def test_the_rate_of_accepted_strangers_holds_for_any_gallery(calibrated, size, each):
     gallery = Gallery(calibrated)
-    for kind in range(1000, 1000 + size):  # These were calibrated on, too.
-        gallery.enrol(people([kind], range(each))[0], name=f"enrolled {kind}")
+    images, names = people(range(1000, 1000 + size), range(each))
+    gallery.enrol(images, np.char.upper(names))  # These were calibrated on, too.
     found = gallery.predict(people(range(5000, 6000), [0])[0], far=0.1)
     assert np.mean([r[0].name != UNKNOWN for r in found]) == pytest.approx(
         0.1, abs=0.035
@@ -86,6 +86,7 @@ def test_a_gallery_grows_to_what_enrolling_at_once_gives(trained, photos, tmp_pa
     np.testing.assert_allclose(
         saved.centers.for_classes(means.classes).vectors, means.vectors, atol=1e-4
     )
+    assert Gallery(model).enrol(photos / "known") == 140  # Its train part.
     changed = Model(trained)
     changed.net.params["feature"][1].data[0] += 1
     with pytest.raises(Error, match="other weights"):

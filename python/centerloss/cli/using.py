@@ -126,7 +126,7 @@ def predict(
 
     chooser = _model(rest)
     if gallery:
-        chooser, rest["far"] = _gallery(chooser, gallery, far, rest["pattern"])
+        chooser, rest["far"] = _gallery(chooser, gallery, far, rest.pop("pattern"))
     elif far is not None:
         raise click.UsageError("--far needs --gallery")
     write, unreadable = tqdm.write if sys.stdout.isatty() else print, 0

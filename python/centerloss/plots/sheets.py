@@ -13,8 +13,8 @@ from centerloss.data.source import Source
 from centerloss.plots.figure import literal, new_figure
 
 _COLOURS = {None: "0.6", True: "#0072b2", False: "#d55e00"}
-_CELL, _CAPTION, _GAP = 1.15, 0.42, 0.35  # In inches.
-_LETTERS = 19
+_CELL, _CAPTION, _GAP, _TITLE = 1.15, 0.45, 0.35, 0.45  # In inches.
+_LETTERS = 17
 
 
 class Tile(NamedTuple):
@@ -39,12 +39,12 @@ def draw_sheet(path: Path, sheet: Sheet, format: ImageFormat) -> None:
     scale = 0.92 * min(_CELL / format.width, 1.5 * _CELL / format.height)
     wide, high = scale * format.width, scale * format.height
     step = size * _CELL + _GAP, high + _CAPTION
-    width = max(across * step[0], 0.1 * max(map(len, sheet.title.splitlines())))
+    width = max(across * step[0], 0.085 * len(sheet.title))
     height = -(-len(sheet.groups) // across) * step[1]
-    captions = [[_caption(tile) for tile in group] for group in sheet.groups]
-    texts = [text for group in captions for text in group]
-    with new_figure(path, width, height + 0.6, texts) as figure:
-        axes = figure.add_subplot()
+    texts = [_name(tile) for group in sheet.groups for tile in group]
+    with new_figure(path, width, height + _TITLE, texts) as figure:
+        figure.set_layout_engine("none")
+        axes = figure.add_axes((0, 0, 1, 1))
         for index, group in enumerate(sheet.groups):
             for place, tile in enumerate(group):
                 left = index % across * step[0] + place * _CELL + (_CELL - wide) / 2
@@ -57,19 +57,20 @@ def draw_sheet(path: Path, sheet: Sheet, format: ImageFormat) -> None:
                 frame = Rectangle((left, top), wide, high, fill=False)
                 frame.set(ec=_COLOURS[tile.right], lw=1 if tile.right is None else 2.5)
                 axes.add_patch(frame)
-                middle, text = left + wide / 2, captions[index][place]
-                axes.text(
-                    middle, top + high + 0.05, text, size=7.5, ha="center", va="top"
-                )
-        axes.set(xlim=(0, width - _GAP), ylim=(height, 0))
-        axes.set_title(sheet.title, size=11, loc="left")
+                middle, name = left + wide / 2, _name(tile)
+                points = 11 if len(name) < 4 else 7.5  # Such as a Chinese character.
+                axes.text(middle, top + high + 0.19, name, size=points, ha="center")
+                axes.text(middle, top + high + 0.33, tile.note, size=7.5, ha="center")
+        axes.set(xlim=(-_GAP / 2, width - _GAP / 2), ylim=(height, -_TITLE))
+        axes.text(0.05, -0.12, sheet.title, size=11)
         axes.set_axis_off()
 
 
-def _caption(tile: Tile) -> str:
+def _name(tile: Tile) -> str:
     name = tile.name
     if not name and (label := tile.source.labels[tile.row]) >= 0:
         name = tile.source.classes[label]
-    name = " ".join(name.split())
-    short = name if len(name) <= _LETTERS else f"{name[:7]}…{name[8 - _LETTERS :]}"
-    return literal(f"{short}\n{tile.note}")
+    name = " ".join(name.split()) or "no class"
+    if len(name) > _LETTERS:
+        name = f"{name[:7]}…{name[8 - _LETTERS :]}"
+    return literal(name)

@@ -1,6 +1,5 @@
 """A run's net with one set of weights: prepared pixels in, features out."""
 
-import hashlib
 import math
 import threading
 from collections.abc import Iterable, Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from centerloss.errors import Error
@@ -98,7 +98,7 @@ class Backbone:
 
 
 def digest_arrays(arrays: Iterable[NDArray[Any]]) -> str:
-    digest = hashlib.sha256()
+    digest = xxhash.xxh3_64()
     for array in arrays:
         digest.update(np.ascontiguousarray(array).view(np.uint8).data)
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()

@@ -1,14 +1,15 @@
 """Enrolled classes to search, and a threshold that turns strangers away."""
 
+import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from centerloss.data.opening import Inputs, open_images
+from centerloss.data.opening import Data, Inputs, open_data, open_images, paths_in
 from centerloss.data.source import UNLABELLED, Source
 from centerloss.errors import Error
 from centerloss.files import Kind, PathLike, read_json, replacing, write_json
@@ -46,8 +47,9 @@ class Gallery:
         stored = read_json(folder / MARKER, *keys)
         if stored["weights_digest"] != model.digest:
             raise Error(
-                f"{path} was enrolled with other weights ({stored['weights']}, as it "
-                f"was then) than {model.weights}; enrol its images again"
+                f"{path} was enrolled with other weights, whose digest is "
+                f"{stored['weights_digest']} and not {model.digest}; use those (they "
+                f"were in {stored['weights']}), or enrol its images again"
             )
         vectors = read_array(folder / "centers.npy")
         gallery.centers = Centers(stored["classes"], vectors)
@@ -65,13 +67,19 @@ class Gallery:
         """The images that each class was enrolled from."""
         return np.bincount(self._images["label"], minlength=len(self.classes))
 
-    def enrol(self, images: Inputs, name: str | None = None, **reading: Any) -> int:
+    def enrol(
+        self, images: Inputs, name: str | Sequence[str] | None = None, **reading: Any
+    ) -> int:
         """Add images, and return how many were new.
 
-        They belong to `name`, or else to their classes, or else each to the name of
-        its file. A class that is already enrolled gains them.
+        They belong to `name`, which may list one for each; or else to their classes;
+        or else each to the name of its file. A class that is enrolled gains them.
         """
-        source = open_images(images, self.model.run.format, **reading)
+        format, paths = self.model.run.format, paths_in(cast(Data, images))
+        if name is None and len(paths) == 1 and paths[0].is_dir():
+            parts = open_data(paths[0], format, **reading)
+            images = parts.pick("gallery", "train") if len(parts) > 1 else images
+        source = open_images(images, format, **reading)
         found = self.model.embedded(_named(source, name))
         classes = list(dict.fromkeys([*self.classes, *found.source.compact().classes]))
         new = np.empty(len(found), _IMAGE)
@@ -185,20 +193,29 @@ def is_gallery(path: Path) -> bool:
     return (path / MARKER).is_file()
 
 
-def _named(source: Source, name: str | None) -> Source:
+def _named(source: Source, name: str | Sequence[str] | None) -> Source:
     """`source` with a class for each record, and without junk and distractors."""
-    source = source.select(source.labels >= UNLABELLED)
-    classes, labels = list(source.classes), source.labels.copy()
-    if name is not None:
-        classes, labels[:] = [name], 0
-    elif len(loose := np.flatnonzero(labels < 0)):
-        stems = [Path(source.title(row)).stem for row in loose.tolist()]
-        classes = list(dict.fromkeys([*classes, *stems]))
-        labels[loose] = rows_of(stems, classes)
-    if "" in classes:
+    if name is None:
+        source = source.select(source.labels >= UNLABELLED)
+        if not len(source):
+            raise Error(f"{source.name} has no image with a class")
+        rows = np.flatnonzero(source.labels < 0)
+        names = [Path(source.title(row)).stem for row in rows.tolist()]
+    else:
+        rows, names = np.arange(len(source)), np.ravel(name).astype(str).tolist()
+        if len(names) not in (1, len(source)):
+            raise Error(f"there are {len(names):,} names for {len(source):,} images")
+    names = [unicodedata.normalize("NFC", text) for text in names]  # As classes are.
+    classes, labels = (
+        list(dict.fromkeys([*source.classes, *names])),
+        source.labels.copy(),
+    )
+    labels[rows] = rows_of(names, classes)
+    source = replace(source, classes=classes, labels=labels).compact()
+    if "" in source.classes:
         raise Error("an image that is not in a file needs a name to be enrolled under")
-    if UNKNOWN in classes:
+    if UNKNOWN in source.classes:
         raise Error(
             f"{UNKNOWN!r} is the answer for strangers; enrol under another name"
         )
-    return replace(source, classes=classes, labels=labels)
+    return source

@@ -14,7 +14,6 @@ from centerloss.errors import Error
 from centerloss.files import (
     Kind,
     PathLike,
-    check_output,
     read_json,
     replacing,
     write_csv,
@@ -60,12 +59,11 @@ def evaluate(
     "retrieval", and a list of pairs gives "pairs".
     """
     model = model if isinstance(model, Model) else Model(model)
-    if out is not None:
-        check_output(Path(out), KIND, overwrite)
-    scores = score_data(model, data, **options)
-    if out is not None:
-        with replacing(Path(out), KIND, overwrite) as stage:
-            _write(stage, model, scores, _identity(scores, options))
+    if out is None:
+        return score_data(model, data, **options).metrics
+    with replacing(Path(out), KIND, overwrite) as stage:
+        scores = score_data(model, data, **options)
+        _write(stage, model, scores, _identity(scores, options))
     return scores.metrics
 
 

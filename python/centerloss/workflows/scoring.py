@@ -191,9 +191,9 @@ class Scorer:
         )
         if not clean:
             log.warning(
-                "%s is not held out: the model was trained on it, so its figures are "
-                "too good",
-                origin["data"],
+                "the '%s' figures on %s are not held out: they include what the model "
+                "was trained on",
+                *(kind, origin["data"]),
             )
         self._sections[kind] = section
 

@@ -1,5 +1,6 @@
 """`suspects`: the images that are most likely to have the wrong label."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,15 +8,8 @@ import numpy as np
 
 from centerloss.data.opening import Data, open_data
 from centerloss.errors import Error
-from centerloss.files import (
-    Kind,
-    PathLike,
-    check_output,
-    replacing,
-    write_csv,
-    write_json,
-)
-from centerloss.metrics.arrays import SIMILARITY, Labels, similarities
+from centerloss.files import Kind, PathLike, replacing, write_csv, write_json
+from centerloss.metrics.arrays import SIMILARITY, similarities
 from centerloss.metrics.classification import doubt_labels
 from centerloss.plots.sheets import Sheet, Tile, draw_sheet
 from centerloss.report import log
@@ -49,14 +43,25 @@ def find_suspects(
     Doubt is how much nearer an image is to another class's center than to its own.
     """
     model = model if isinstance(model, Model) else Model(model)
-    if out is not None:
-        check_output(Path(out), KIND, overwrite)
-    source = open_data(data, model.run.format, **reading).pick("train")
-    source = source.select(source.labels >= 0).compact()
-    if len(source.classes) < 2 or source.sizes.max() < 2:
-        raise Error(f"{source.name} needs two classes or more, one with two images")
-    found = model.embedded(source)
-    source, names, labels = found.source, source.classes, found.source.labels
+    with (
+        nullcontext() if out is None else replacing(Path(out), KIND, overwrite) as stage
+    ):
+        source = open_data(data, model.run.format, **reading).pick("train")
+        source = source.select(source.labels >= 0).compact()
+        if len(source.classes) < 2 or source.sizes.max() < 2:
+            raise Error(f"{source.name} needs two classes or more, one with two images")
+        found = model.embedded(source)
+        suspects, sheet = _rank(found)
+        if stage:
+            about = {"similarity": SIMILARITY, "computed_on": computed_on(model, found)}
+            write_json(stage / MARKER, about)
+            write_csv(stage / "suspects.csv", Suspect._fields, suspects)
+            draw_sheet(stage / "suspects.png", sheet, model.run.format)
+    return suspects
+
+
+def _rank(found: Embedded) -> tuple[list[Suspect], Sheet]:
+    source, names, labels = found.source, found.source.classes, found.source.labels
     own, other, to_other = doubt_labels(found.features, labels)
     if alone := int(np.isnan(own).sum()):
         log.warning("left out %s images that are alone in their class", f"{alone:,}")
@@ -71,28 +76,22 @@ def find_suspects(
         )
         for row in order.tolist()
     ]
-    if out is not None:
-        groups = [
-            [
-                Tile(source, row),
-                _typical(found, row, labels[row], own[row], True),
-                _typical(found, row, other[row], to_other[row], False),
-            ]
-            for row in order[:_SHOWN]
+    groups = [
+        [
+            Tile(source, row),
+            _typical(found, row, labels[row], own[row], True),
+            _typical(found, row, other[row], to_other[row], False),
         ]
-        title = (
-            "The most doubtful labels: each image, one of its labelled class (blue), "
-            "and one of the nearest other class (orange)"
-        )
-        about = {"similarity": SIMILARITY, "computed_on": computed_on(model, found)}
-        with replacing(Path(out), KIND, overwrite) as stage:
-            write_json(stage / MARKER, about)
-            write_csv(stage / "suspects.csv", Suspect._fields, suspects)
-            draw_sheet(stage / "suspects.png", Sheet(title, groups), model.run.format)
-    return suspects
+        for row in order[:_SHOWN]
+    ]
+    title = (
+        "The most doubtful labels: each image, one of its labelled class (blue), and "
+        "one of the nearest other class (orange)"
+    )
+    return suspects, Sheet(title, groups)
 
 
-def _typical(found: Embedded, row: int, label: Labels, score: float, own: bool) -> Tile:
+def _typical(found: Embedded, row: int, label: int, score: float, own: bool) -> Tile:
     """A typical image of the class, other than `row`."""
     rows = np.setdiff1d(np.flatnonzero(found.source.labels == label), [row])[:1000]
     features = found.features[rows]
