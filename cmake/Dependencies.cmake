@@ -64,5 +64,5 @@ target_link_libraries(caffe_dependencies INTERFACE OpenMP::OpenMP_CXX glog::glog
   Boost::thread Boost::filesystem protobuf::libprotobuf
   ${HDF5_HL_LIBRARIES} ${HDF5_LIBRARIES})
 target_compile_definitions(caffe_dependencies INTERFACE
-  USE_HDF5 USE_LMDB ALLOW_LMDB_NOLOCK USE_OPENCV CAFFE_VERSION=1.0.0
+  USE_HDF5 USE_LMDB USE_OPENCV CAFFE_VERSION=1.0.0
   BOOST_BIND_GLOBAL_PLACEHOLDERS)

@@ -1,8 +1,8 @@
 #!/bin/sh
-# environment.sh FOLDER [PYTHON_VERSION]
-# Makes environment.yml's environment in FOLDER, unless it is there already.
+# environment.sh FOLDER [SED_SCRIPT]
+# Makes environment.yml's environment, so edited, unless FOLDER has it already.
 set -eu
-wanted=$(sed "${2:+s/python=.*/python=$2/}" "$(dirname "$0")/../environment.yml")
+wanted=$(sed "${2:-}" "$(dirname "$0")/../environment.yml")
 [ "$wanted" != "$(cat "$1/environment.yml" 2>/dev/null)" ] || exit 0
 
 conda=${MAMBA_EXE:-$(command -v micromamba || command -v mamba ||

@@ -4,11 +4,14 @@
 # and puts it in dist/ with the libraries that it needs.
 set -eu
 cuda=${2:-}
-env=$PWD/build/wheel/python$1
-work=$PWD/build/wheel/${cuda:+cuda$cuda-}build$1
-sh packages/environment.sh "$env" "$1"
+work=$PWD/build/wheel/python$1${cuda:+-cuda$cuda}
+env=$work/env
+edits="s/python=.*/python=$1/"
+# The one GCC that we and every release of CUDA 12 accept.
+[ "$cuda" != 12 ] || edits="$edits; s/c-compiler/gcc=12/; s/cxx-compiler/gxx=12/"
+sh packages/environment.sh "$env" "$edits"
 export CONDA_PREFIX="$env" PATH="$work/venv/bin:$env/bin:$PATH"
-unset PYTHONPATH
+unset PYTHONPATH CC CXX CUDAHOSTCXX
 
 [ -x "$work/venv/bin/pip" ] || "$env/bin/python" -m venv "$work/venv"
 pip install --quiet -r packages/tools.txt auditwheel patchelf wheel \
