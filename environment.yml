@@ -8,6 +8,7 @@ dependencies:
   - binutils
   - c-compiler
   - cxx-compiler
+  - conda-gcc-specs
   # The oldest glibc that a build made here runs on.
   - sysroot_linux-64=2.28
   - make

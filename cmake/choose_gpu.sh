@@ -18,8 +18,7 @@ suits() {
   esac
   if command -v "${CUDAHOSTCXX:-g++}" >/dev/null &&
       ! said=$("$nvcc" ${CUDAHOSTCXX:+-ccbin "$CUDAHOSTCXX"} -E -x cu /dev/null 2>&1 >/dev/null); then
-    why="$nvcc fails with this C++ compiler. Set CUDAHOSTCXX to an older one;"
-    why="$why with conda, install gxx=12 in place of cxx-compiler. $said"
+    why="$nvcc fails with this C++ compiler. Set CUDAHOSTCXX to an older one. $said"
     return 1
   fi
   archs=${CUDAARCHS:-}  # Then the build may be for another machine's cards.

@@ -11,7 +11,8 @@ edits="s/python=.*/python=$1/"
 [ "$cuda" != 12 ] || edits="$edits; s/c-compiler/gcc=12/; s/cxx-compiler/gxx=12/"
 sh packages/environment.sh "$env" "$edits"
 export CONDA_PREFIX="$env" PATH="$work/venv/bin:$env/bin:$PATH"
-unset PYTHONPATH CC CXX CUDAHOSTCXX
+export CC=gcc CXX=g++ CUDAHOSTCXX=g++
+unset PYTHONPATH
 
 [ -x "$work/venv/bin/pip" ] || "$env/bin/python" -m venv "$work/venv"
 pip install --quiet -r packages/tools.txt auditwheel patchelf wheel \
