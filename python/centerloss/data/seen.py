@@ -160,7 +160,8 @@ def _look_alike(ours: _Sketches, theirs: _Sketches) -> bool | None:
     a, b = (sketches.means - sketches.means.mean(axis=0) for sketches in (ours, theirs))
     same = np.square(a - b).sum(axis=1)
     gap = (np.square(a).sum() + np.square(b).sum()) / classes - noise
-    if gap <= max(4 * same.std(ddof=1) / np.sqrt(classes), noise / np.sqrt(classes)):
+    # The limits were set on ORL, Omniglot and HWDB, with 2 to 40 classes.
+    if gap <= 1.5 * noise / np.sqrt(classes):
         return None
     share = (same.mean() - noise) / gap
-    return True if share < 0.4 else False if share > 0.7 else None
+    return True if share < 0.25 else False if share > 0.6 else None
