@@ -86,7 +86,7 @@ def _notes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if worst := metrics.get("most_confused"):
         pairs = (f"{p['true']} → {p['predicted']} ({p['count']})" for p in worst[:3])
         yield "most confused", field(", ".join(pairs))
-    if found := metrics.get("open_set"):
+    if (found := metrics.get("open_set")) and found["at"][0]["identified"] is not None:
         rates = (
             f"{show('', point['identified'])} with {point['strangers_accepted']:.0%}"
             for point in found["at"]

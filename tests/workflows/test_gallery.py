@@ -53,6 +53,8 @@ def test_calibration_refuses_too_little_data_and_trained_classes(run_copy, photo
         centerloss.calibrate(model, photos / "known")
     with pytest.raises(Error, match=r"too small.*--far 0\.2 "):
         centerloss.calibrate(model, photos / "new")
+    with pytest.raises(Error, match="too small"):
+        centerloss.calibrate(model, people([50], range(9)), 1)
     centerloss.calibrate(model, photos / "new", 0.2)
     assert centerloss.evaluate(model, photos / "new")["new"]["calibrated"] == {
         "threshold": model.calibration.threshold,

@@ -96,7 +96,9 @@ def embed(images: tuple[Path, ...], out: Path, **rest: Any) -> None:
     rows, unreadable = write_features(_model(rest), images, out, **given(rest))
     click.echo(f"Wrote {rows:,} rows to {out}, named in {out.with_suffix('.json')}")
     if unreadable:
-        raise click.ClickException(f"{unreadable:,} rows are NaN: unreadable images")
+        raise click.ClickException(
+            f"rows of NaN, for unreadable images: {unreadable:,}"
+        )
 
 
 @click.command()
@@ -139,7 +141,7 @@ def predict(
             cells = ["-" if value is None else f"{value:.4f}" for value in numbers]
             write("\t".join([*map(summary.field, (found.image, found.name)), *cells]))
     if unreadable:
-        raise click.ClickException(f"no answer for {unreadable:,} unreadable images")
+        raise click.ClickException(f"unreadable images, with no answer: {unreadable:,}")
 
 
 def _gallery(

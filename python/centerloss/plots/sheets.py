@@ -41,8 +41,14 @@ def draw_sheet(path: Path, sheet: Sheet, format: ImageFormat) -> None:
     step = size * _CELL + _GAP, high + _CAPTION
     width = max(across * step[0], 0.085 * len(sheet.title))
     height = -(-len(sheet.groups) // across) * step[1]
-    texts = [_name(tile) for group in sheet.groups for tile in group]
-    with new_figure(path, width, height + _TITLE, texts) as figure:
+    tiles = [tile for group in sheet.groups for tile in group]
+    wanted: dict[Source, list[int]] = {}
+    for tile in tiles:
+        if tile.row is not None:
+            wanted.setdefault(tile.source, []).append(tile.row)
+    # In one pass, since an archive is read from its start.
+    pictures = {s: iter(read_pixels(s, rows, format)) for s, rows in wanted.items()}
+    with new_figure(path, width, height + _TITLE, map(_name, tiles)) as figure:
         figure.set_layout_engine("none")
         axes = figure.add_axes((0, 0, 1, 1))
         for index, group in enumerate(sheet.groups):
@@ -50,7 +56,7 @@ def draw_sheet(path: Path, sheet: Sheet, format: ImageFormat) -> None:
                 left = index % across * step[0] + place * _CELL + (_CELL - wide) / 2
                 top = index // across * step[1] + 0.05
                 if tile.row is not None:
-                    bgr = read_pixels(tile.source, np.array([tile.row]), format)[0]
+                    bgr = next(pictures[tile.source])
                     rgb = np.broadcast_to(bgr[::-1], (3, *bgr.shape[1:]))
                     extent = left, left + wide, top + high, top
                     axes.imshow(rgb.transpose(1, 2, 0), extent=extent)

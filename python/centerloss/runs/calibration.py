@@ -88,10 +88,14 @@ def check_rate(far: float) -> None:
 
 def require_enough(far: float, lowest: float, labels: Labels, name: str) -> None:
     if far < lowest * (1 - 1e-9):
-        unit = 10.0 ** math.floor(math.log10(min(lowest, 1)))
-        advice = f", or pass --far {math.ceil(lowest / unit - 1e-9) * unit:g} or more"
+        advice = ""
+        if lowest < 1:
+            unit = 10.0 ** math.floor(math.log10(lowest))
+            advice = (
+                f", or pass --far {math.ceil(lowest / unit - 1e-9) * unit:g} or more"
+            )
         raise Error(
             f"{name} is too small to calibrate a false accept rate of {far:g}: it has "
             f"{len(labels):,} images of {len(np.unique(labels)):,} classes that were "
-            f"not trained on. Calibrate on more classes{advice if lowest < 1 else ''}"
+            f"not trained on. Calibrate on more classes{advice}"
         )

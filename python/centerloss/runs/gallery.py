@@ -54,6 +54,8 @@ class Gallery:
         vectors = read_array(folder / "centers.npy")
         gallery.centers = Centers(stored["classes"], vectors)
         gallery._images = read_array(folder / "images.npy")
+        if gallery._images.dtype != _IMAGE:
+            raise Error(f"{folder / 'images.npy'} is damaged")
         gallery._thresholds = stored["thresholds"]
         gallery._revision = stored["revision"]
         return gallery
@@ -213,7 +215,7 @@ def _named(source: Source, name: str | Sequence[str] | None) -> Source:
     labels[rows] = rows_of(names, classes)
     source = replace(source, classes=classes, labels=labels).compact()
     if "" in source.classes:
-        raise Error("an image that is not in a file needs a name to be enrolled under")
+        raise Error("an image has no name to be enrolled under; give it one")
     if UNKNOWN in source.classes:
         raise Error(
             f"{UNKNOWN!r} is the answer for strangers; enrol under another name"
