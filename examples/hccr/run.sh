@@ -13,7 +13,7 @@ shift 3
 [ -d "$out/data/train" ] ||
   centerloss convert "$training" "$out/data/train" --level1 --size 120
 [ -d "$out/data/test" ] ||
-  centerloss convert "$test" "$out/data/test" --like "$out/data/train"
+  centerloss convert "$test" "$out/data/test" --level1 --like "$out/data/train"
 
 centerloss train "$out/data" "$out/run" --resume --backbone resnet50 --lambda 0.001 \
   --batch-size 32 --rate 0.01 --momentum 0.9 --weight-decay 0.0005 "$@"

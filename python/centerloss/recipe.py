@@ -1,18 +1,23 @@
-"""The settings of one training run, and each backbone's defaults."""
+"""The settings of one training run: their defaults, limits, help and stored forms."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields, replace
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
+from centerloss import objectives
 from centerloss.errors import Error
+from centerloss.files import PathLike, write_text
+from centerloss.objectives.base import Objective
 
 # Adds layers to a NetSpec, given its image Top, and returns the feature Top.
 BackboneFunction = Callable[[Any, Any], Any]
 
-INITS = ("first_batch", "zero")
+CUSTOM = "custom"  # A stored recipe's name for a net that is not one of BACKBONES.
 MIN_STEPS = 300
-FARS = (0.01, 0.001, 0.0001)
 
 _RESNET = {
     "width": 64,
@@ -29,7 +34,9 @@ BACKBONES: dict[str, dict[str, Any]] = {
     "lenet++": {"feature_width": 2, "rate": 0.01, "drop_at": (0.5, 0.8)},
     "resnet18": {**_RESNET, "weights": "timm/resnet18.tv_in1k"},
     "resnet50": {**_RESNET, "weights": "timm/resnet50.tv_in1k"},
+    "mlp": {"width": 256},
 }
+ADAM_RATE_DIVISOR = 25  # Adam's default rate is the backbone's, over this.
 
 # What `compare` trains on MNIST-like data unless told otherwise.
 DIGITS_RECIPE: dict[str, Any] = {
@@ -43,74 +50,187 @@ DIGITS_RECIPE: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What to train and how. `Recipe.create` fills in the backbone's defaults."""
+class Rule:
+    """What a setting, or each item of one that is a tuple, may be."""
 
-    backbone: str | BackboneFunction = "convnet"
-    width: int = 32  # Channels of the first stage.
-    feature_width: int = 128  # 0: the backbone's last map, averaged.
-    weights: str = "none"  # A run, a weights file or a Hugging Face model name.
-    loss_weight: float = 0.03  # Lambda.
-    alpha: float = 0.5
-    init: str = "first_batch"
-    steps: int = 0  # 0: as many as `epochs` take, and at least MIN_STEPS.
-    epochs: float = 20
-    batch_size: int = 128
-    iter_size: int = 1
-    rate: float = 0.05
-    drop_at: tuple[float, ...] = (2 / 3,)  # Shares of the run; the rate falls tenfold.
-    momentum: float = 0.9
-    weight_decay: float = 0.0005
-    mirror: bool = False
-    seed: int = 0
+    kind: type
+    text: str
+    holds: Callable[[Any], bool] = lambda value: True
+    choices: tuple[str, ...] = ()
+
+    def allows(self, value: Any) -> bool:
+        kinds = (int, float) if self.kind is float else self.kind
+        return isinstance(value, kinds) and self.holds(value)
+
+
+def _whole(least: int) -> Rule:
+    text = f"a whole number from {least} to 2^31 - 1"
+    return Rule(int, text, lambda value: least <= value < 2**31)
+
+
+def _one_of(*choices: str) -> Rule:
+    return Rule(str, f"one of {', '.join(choices)}", choices.__contains__, choices)
+
+
+_TEXT = Rule(str, "text")
+_FLAG = Rule(bool, "true or false")
+_POSITIVE = Rule(float, "above 0", lambda value: 0 < value < math.inf)
+_NOT_NEGATIVE = Rule(float, "0 or more", lambda value: 0 <= value < math.inf)
+_BELOW_1 = Rule(float, "at least 0 and below 1", lambda value: 0 <= value < 1)
+_UP_TO_1 = Rule(float, "from 0 to 1", lambda value: 0 <= value <= 1)
+_SHARES = Rule(float, "shares of the run, above 0 and at most 1", lambda v: 0 < v <= 1)
+_SPELLINGS = {"color": "colour", "bfloat16": "bf16", "fp32": "float32"}
+
+
+def _setting(default: Any, rule: Rule, help: str) -> Any:
+    """A field whose None stands for the backbone's default, or else for `default`."""
+    return field(default=None, metadata={"usual": default, "rule": rule, "help": help})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to train and how. Settings that are left out get the backbone's defaults."""
+
+    backbone: str | BackboneFunction = _setting(  # noqa: RUF009
+        "convnet", _one_of(*BACKBONES), "The net. Vectors get mlp."
+    )
+    width: int = _setting(32, _whole(1), "Channels of the first stage.")
+    feature_width: int = _setting(
+        128, _whole(0), "Values in a feature; 0 averages the last map."
+    )
+    weights: str = _setting(
+        "none",
+        _TEXT,
+        "Start from a run, a .caffemodel, a .safetensors file, a Hugging Face model, "
+        "or none.",
+    )
+    loss_weight: float = _setting(0.03, _NOT_NEGATIVE, "The weight of center loss.")
+    alpha: float = _setting(0.5, _UP_TO_1, "How fast the centers follow their classes.")
+    init: str = _setting(
+        "first_batch", _one_of("first_batch", "zero"), "Where the centers start."
+    )
+    steps: int = _setting(0, _whole(0), "Solver steps; 0 goes by --epochs.")
+    epochs: float = _setting(
+        20, _POSITIVE, f"Passes over the data, in {MIN_STEPS} steps or more."
+    )
+    batch_size: int = _setting(128, _whole(1), "Images in a batch.")
+    iter_size: int = _setting(1, _whole(1), "Batches in a step.")
+    rate: float = _setting(
+        0.05, _POSITIVE, f"Learning rate; Adam's default is 1/{ADAM_RATE_DIVISOR}."
+    )
+    drop_at: tuple[float, ...] = _setting(
+        (2 / 3,), _SHARES, "Shares of the run where the rate falls tenfold."
+    )
+    momentum: float = _setting(0.9, _BELOW_1, "SGD's momentum, or Adam's beta 1.")
+    weight_decay: float = _setting(0.0005, _NOT_NEGATIVE, "L2 decay of the weights.")
+    mirror: bool = _setting(False, _FLAG, "Add mirror to --augment.")
+    seed: int = _setting(0, _whole(0), "Of the starting weights and of the batches.")
+    loss: str = _setting(
+        objectives.DEFAULT,
+        _TEXT,
+        f"Some of {', '.join(kind.name for kind in objectives.ALL)}, joined by +. "
+        "Settings follow a name: cosface:margin=0.2:scale=64:weight=1.",
+    )
+    smoothing: float = _setting(0.0, _BELOW_1, "Label smoothing.")
+    neck: bool = _setting(False, _FLAG, "Put a BatchNorm before the classifier.")
+    sampled_classes: int = _setting(
+        0, _whole(0), "Classes that a step scores; 0 for all."
+    )
+    augment: tuple[str, ...] = _setting(
+        (),
+        _one_of("affine", "crop", "erase", "mirror", "colour"),
+        "Random changes: any of affine, crop, erase, mirror and colour.",
+    )
+    per_class: int = _setting(
+        0, _whole(0), "Images of each class in a batch; 0 lets the losses choose."
+    )
+    shuffle: bool = _setting(True, _FLAG, "Draw a new order for each epoch.")
+    optimizer: str = _setting("sgd", _one_of("sgd", "adam"), "The solver's rule.")
+    schedule: str = _setting(
+        "drops", _one_of("drops", "cosine"), "By --drop-at, or along a cosine to 0."
+    )
+    warmup: float = _setting(
+        0.1,
+        _NOT_NEGATIVE,
+        "The share of the run, or from 1 up the steps, over which the rate rises.",
+    )
+    last_stride: int = _setting(
+        2, Rule(int, "1 or 2", (1, 2).__contains__), "Of a ResNet's last stage."
+    )
+    precision: str = _setting(
+        "float32", _one_of("float32", "bf16"), "Of activations and their products."
+    )
+    hold_out: float = _setting(0.0, _BELOW_1, "A share of the data to validate on.")
+    hold_out_by: str = _setting(
+        "images", _one_of("images", "classes"), "What --hold-out sets aside."
+    )
 
     @classmethod
     def create(cls, **settings: Any) -> "Recipe":
-        if unknown := settings.keys() - {field.name for field in fields(cls)}:
+        """As the constructor, but an unknown setting is a `centerloss.Error`."""
+        if unknown := settings.keys() - {setting.name for setting in fields(cls)}:
             raise Error(f"unknown settings: {', '.join(sorted(unknown))}")
-        defaults = BACKBONES.get(settings.get("backbone", cls.backbone), {})
-        return cls(**{**defaults, **settings})
+        return cls(**settings)
+
+    @classmethod
+    def read(cls, path: PathLike) -> "Recipe":
+        return cls.create(**_read_toml(Path(path)))
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if hasattr(value, "tolist"):  # NumPy's numbers, which JSON refuses.
-                object.__setattr__(self, name, value.tolist())
-        drops = self.drop_at if isinstance(self.drop_at, Iterable) else [self.drop_at]
-        object.__setattr__(self, "drop_at", tuple(sorted(drops)))
-        object.__setattr__(self, "weights", str(self.weights))
-        if isinstance(self.backbone, str) and self.backbone != "custom":
-            names = ", ".join(BACKBONES)
-            self._require("backbone", self.backbone in BACKBONES, f"one of {names}")
-        self._require("init", self.init in INITS, " or ".join(INITS))
-        for name, least in (
-            ("width", 1),
-            ("feature_width", 0),
-            ("steps", 0),
-            ("batch_size", 1),
-            ("iter_size", 1),
-            ("seed", 0),
-        ):
-            value = getattr(self, name)
-            valid = isinstance(value, int) and least <= value < 2**31
-            self._require(name, valid, f"a whole number from {least} to 2^31 - 1")
-        for name in ("rate", "epochs"):
-            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
-        for name in ("loss_weight", "weight_decay"):
-            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
-        self._require("alpha", 0 <= self.alpha <= 1, "from 0 to 1")
-        self._require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
-        shares = all(0 < share <= 1 for share in self.drop_at)
-        self._require("drop_at", shares, "shares of the run, above 0 and at most 1")
+        given_rate = self.rate
+        for setting in fields(self):  # The backbone is the first.
+            name, usual = setting.name, setting.metadata["usual"]
+            if (value := getattr(self, name)) is None:
+                value = BACKBONES.get(self.backbone_name, {}).get(name, usual)
+            if name != "backbone" or not (callable(value) or value == CUSTOM):
+                value = _checked(name, value, usual, setting.metadata["rule"])
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "loss", objectives.spell(self.loss))
+        if self.optimizer == "adam" and given_rate is None:
+            object.__setattr__(self, "rate", self.rate / ADAM_RATE_DIVISOR)
+        self._check_together()
 
-    def _require(self, name: str, valid: bool, allowed: str) -> None:
-        if not valid:
-            shown = "lambda (loss_weight)" if name == "loss_weight" else name
-            raise Error(f"{shown} is {getattr(self, name)!r}; it must be {allowed}")
+    def _check_together(self) -> None:
+        if not any(objective.classifies for objective in self.objectives):
+            for name in ("smoothing", "neck", "sampled_classes"):
+                if getattr(self, name):
+                    raise Error(f"{name} is for a classifier, and {self.loss} has none")
+        each = self.images_per_class
+        if each and (self.batch_size % each or self.batch_size == each):
+            raise Error(
+                f"batches take {each} images of each class, so batch_size must be "
+                f"{2 * each} or a larger multiple of {each}, not {self.batch_size}"
+            )
+        if each == 1 and any(objective.per_class for objective in self.objectives):
+            raise Error(f"{self.loss} compares pairs, so per_class must be 2 or more")
+        if self.last_stride != 2 and not self.backbone_name.startswith("resnet"):
+            raise Error(f"last_stride is for a ResNet, not for {self.backbone_name}")
+
+    @property
+    def backbone_name(self) -> str:
+        return self.backbone if isinstance(self.backbone, str) else CUSTOM
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return objectives.for_training(self.loss, self.loss_weight)
+
+    @property
+    def images_per_class(self) -> int:
+        """In a batch; 0 if batches are drawn without regard to classes."""
+        return self.per_class or max(each.per_class for each in self.objectives)
+
+    @property
+    def augmentations(self) -> list[str]:
+        return sorted({*self.augment, *["mirror"] * self.mirror})
+
+    @property
+    def warmup_steps(self) -> int:
+        share = self.warmup < 1
+        return min(round(self.warmup * (self.steps if share else 1)), self.steps)
 
     def __str__(self) -> str:
-        name = self.to_json()["backbone"]
         return (
-            f"{name}, width {self.width}, lambda {self.loss_weight:g}, "
+            f"{self.backbone_name}, {objectives.title(self.loss, self.loss_weight)}, "
             f"{self.steps:,} steps of {self.batch_size * self.iter_size}"
         )
 
@@ -124,5 +244,63 @@ class Recipe:
         )
 
     def to_json(self) -> dict[str, Any]:
-        name = self.backbone if isinstance(self.backbone, str) else "custom"
-        return asdict(replace(self, backbone=name)) | {"drop_at": list(self.drop_at)}
+        settings = vars(self) | {"backbone": self.backbone_name}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+
+    def write(self, path: PathLike) -> None:
+        """Write every setting as a TOML file."""
+        import tomli_w
+
+        write_text(Path(path), tomli_w.dumps(self.to_json()))
+
+
+def with_recipe(
+    recipe: Recipe | PathLike | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `recipe`, or the TOML file of that name, says, with `settings` over it."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    if recipe is None:
+        return given
+    under = vars(recipe) if isinstance(recipe, Recipe) else _read_toml(Path(recipe))
+    # These would otherwise be overruled by what the recipe says in their place.
+    rivals = {"epochs": "steps", "drop_at": "schedule"}
+    overruled = {rival for name, rival in rivals.items() if name in given}
+    return {k: v for k, v in under.items() if k not in overruled} | given
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    """Keys may be spelled as the command's options are."""
+    try:
+        stored = tomllib.loads(path.read_text("utf-8-sig"))
+        names = [key.lower().replace("-", "_") for key in stored]
+        names = ["loss_weight" if name == "lambda" else name for name in names]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise Error(f"it sets {twice[0]} twice")
+        settings = dict(zip(names, stored.values(), strict=True))
+        Recipe.create(**settings)
+    except (ValueError, OSError, RecursionError) as error:
+        reason = getattr(error, "strerror", error)
+        raise Error(f"cannot use the recipe {path}: {reason}") from error
+    return settings
+
+
+def _checked(name: str, given: Any, usual: Any, rule: Rule) -> Any:
+    """`given` in the one form that is stored, if it follows `rule`."""
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):  # NumPy's numbers, which JSON refuses.
+            return value.tolist()
+        if rule.choices and isinstance(value, str):
+            return _SPELLINGS.get(value.lower(), value.lower())
+        if rule.kind is bool and value in (0, 1):
+            return bool(value)
+        return str(value) if hasattr(value, "__fspath__") else value
+
+    value, many = plain(given), isinstance(usual, tuple)
+    if many and isinstance(value, str):
+        value = [word for word in re.findall(r"[^,;+\s]+", value) if word != "none"]
+    items = list(map(plain, value)) if many and isinstance(value, Iterable) else [value]
+    if not all(map(rule.allows, items)):
+        shown = "lambda (loss_weight)" if name == "loss_weight" else name
+        raise Error(f"{shown} is {given!r}; it must be {rule.text}")
+    return tuple(sorted(items)) if many else value

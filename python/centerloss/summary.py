@@ -1,6 +1,6 @@
 """Metrics as the few named figures, and the tables, that people read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _RATIOS = ("scatter", "ROC area")
@@ -115,14 +115,6 @@ def field(text: str) -> str:
     text = text.translate(_ESCAPES)
     # To a CSV reader, a quote at the start would join all up to the next quote.
     return rf"\x22{text[1:]}" if text.startswith('"') else text
-
-
-def comparison_text(summary: Sequence[Mapping[str, Any]]) -> str:
-    rows = [["lambda", *summary[0]["figures"]]]
-    for entry in summary:
-        cells = [show(k, v["mean"], v["std"]) for k, v in entry["figures"].items()]
-        rows.append([f"{entry['lambda']:g}", *cells])
-    return table(rows)
 
 
 def table(rows: list[list[str]]) -> str:

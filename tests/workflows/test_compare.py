@@ -1,6 +1,9 @@
+import csv
 import gzip
 import hashlib
 import json
+import re
+import shutil
 import statistics
 import threading
 from functools import partial
@@ -10,8 +13,9 @@ import pytest
 from workflow_samples import TINY, flags, run_cli, write_folders
 
 import centerloss
+from caffe import layers as L
 from centerloss import Error
-from centerloss.data import mnist
+from centerloss.data.readers import mnist
 
 
 def test_on_real_digits_center_loss_tightens_the_classes(tmp_path):
@@ -55,13 +59,79 @@ def test_output_inside_the_data_is_not_taken_for_data(tmp_path):
     assert len(centerloss.convert(tmp_path, tmp_path / "data")["all"].classes) == 3
 
 
-def test_changed_data_is_not_answered_with_old_runs(tmp_path):
-    source = write_folders(tmp_path / "in", range(3), range(5))
-    arguments = ["compare", "--data", source, "--out", tmp_path / "out", "--lambdas", 0]
-    run_cli(*arguments, *flags(TINY | {"steps": 2}))
-    write_folders(source, [1], [9])
-    result = run_cli(*arguments, *flags(TINY | {"steps": 2}), status=1)
-    assert "other data" in result.stderr
+QUICK = TINY | {"steps": 2, "lambdas": [0]}
+
+
+def test_losses_get_a_table_csv_files_and_figures(photos, tmp_path):
+    options = ["--data", photos / "known", "--test", photos / "new", "--out", tmp_path]
+    options += ["--losses", "softmax+center,Triplet:margin=0.1", "--seeds", "0,1"]
+    printed = run_cli("compare", *options, *flags(TINY | {"steps": 4})).stdout
+    runs, means = (
+        list(csv.DictReader((tmp_path / f"{name}.csv").read_text().splitlines()))
+        for name in ("runs", "summary")
+    )
+    assert [row["loss"] for row in means] == ["softmax+center", "triplet:margin=0.1"]
+    model = centerloss.Model(tmp_path / "triplet_margin=0.1-seed-1")
+    rank1 = centerloss.evaluate(model, photos / "new")["new"]["rank1"]
+    assert float(runs[3]["rank-1"]) == rank1
+    mean = (float(runs[2]["rank-1"]) + rank1) / 2
+    assert float(means[1]["rank-1 mean"]) == pytest.approx(mean)
+    assert re.search(rf"Triplet margin=0.1 +{mean:.2%} ±", printed)
+    for name in ("metrics", "features", "roc"):
+        assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_val_is_scored_and_test_is_left_unseen(tmp_path):
+    for part, indices in ("train", range(6)), ("val", [6, 7]), ("test", range(8, 13)):
+        write_folders(tmp_path / "in" / part, range(3), indices)
+    result = centerloss.compare(tmp_path / "out", tmp_path / "in", **QUICK)
+    assert result["scored"]["part"] == "val"
+    assert result["runs"][0]["trained"]["images"] == 6
+    train = tmp_path / "in/train"
+    with pytest.raises(Error, match="also a training image"):
+        centerloss.compare(tmp_path / "same", train, test=train, **QUICK)
+
+
+def test_a_changed_experiment_is_not_answered_with_old_runs(trained, tmp_path):
+    def backbone(width):
+        filler = {"type": "xavier"}
+        return lambda _, x: L.InnerProduct(x, num_output=width, weight_filler=filler)
+
+    source, listing = write_folders(tmp_path / "in", range(3), range(5)), tmp_path / "l"
+    images = sorted(source.glob("*/*.png"))
+    listing.write_text("".join(f"{f} {f.parent.name[1:]}\n" for f in images))
+    out, start = tmp_path / "out", tmp_path / "start.caffemodel"
+    centerloss.compare(out, listing, backbone=backbone(3), **QUICK)
+    with pytest.raises(Error, match="another backbone"):
+        centerloss.compare(out, listing, backbone=backbone(4), **QUICK)
+    shutil.copy(images[1], images[0])  # The list itself stays as it was.
+    with pytest.raises(Error, match="other data"):
+        centerloss.compare(out, listing, backbone=backbone(3), **QUICK)
+    shutil.copy(trained / "model.caffemodel", start)
+    centerloss.compare(out, listing, weights=start, overwrite=True, **QUICK)
+    shutil.copy(out / "lambda-0-seed-0/model.caffemodel", start)
+    with pytest.raises(Error, match="other starting weights"):
+        centerloss.compare(out, listing, weights=start, **QUICK)
+
+
+def test_divergence_costs_neither_the_table_nor_earlier_runs(data, tmp_path, caplog):
+    settings = TINY | {"steps": 20}
+    result = centerloss.compare(tmp_path, data, lambdas=[0, 1e9], **settings)
+    good, lost = result["summary"]
+    assert good["figures"]["accuracy"]["mean"] > 0.5 and not good["diverged"]
+    assert lost["figures"]["accuracy"]["mean"] is None and lost["diverged"] == 1
+    assert "diverged" in caplog.text and "--overwrite" not in caplog.text
+
+    (tmp_path / "notes.txt").write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(Error, match="every run diverged"):
+        centerloss.compare(tmp_path, data, lambdas=[1e9], overwrite=True, **settings)
+    assert sorted(tmp_path.rglob("*")) == before
+    centerloss.compare(tmp_path, data, lambdas=[0.1], overwrite=True, **settings)
+    assert [path.name for path in tmp_path.glob("*/")] == ["lambda-0.1-seed-0"]
+    assert (tmp_path / "notes.txt").exists()
+    solver = (tmp_path / "lambda-0.1-seed-0/solver.prototxt").read_text()
+    assert f"{tmp_path}/lambda-0.1-seed-0/train.prototxt" in solver
 
 
 def test_a_decimal_comma_is_not_two_lambdas(tmp_path):

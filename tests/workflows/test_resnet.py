@@ -13,6 +13,7 @@ from workflow_samples import write_folders
 
 import centerloss
 from centerloss import Error
+from centerloss.data.batches import read_pixels
 
 BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
 
@@ -83,7 +84,7 @@ def imported(folder, weights, size, colour, **settings):
     options = {"weights": weights, "steps": 1, "batch_size": 2, **settings}
     centerloss.train(data, folder / "run", **options)
     model = centerloss.Model(folder / "run", weights=folder / "run/initial.caffemodel")
-    pixels = np.array([sample.image for sample in data.source().samples()])
+    pixels = read_pixels(data.source(), np.arange(len(data)), data.format)
     inputs = (pixels - np.array(data.mean)[:, None, None]) / data.std
     return model, data, inputs.astype(np.float32)
 
@@ -131,7 +132,7 @@ def test_the_default_weights_match_if_they_have_been_downloaded(tmp_path):
 
 
 def test_transformers_names_load_the_same_weights(tmp_path):
-    from centerloss.nets.pretrained import read_weights
+    from centerloss.nets.pretrained import read_pretrained
 
     def rename(key):
         key = re.sub(r"^(conv|bn)1", r"resnet.embedder.embedder.\1", key)
@@ -151,7 +152,8 @@ def test_transformers_names_load_the_same_weights(tmp_path):
     renamed = {rename(key): values for key, values in tensors.items()}
     safetensors.numpy.save_file(renamed, tmp_path / "model.safetensors")
     np.testing.assert_equal(
-        read_weights(str(tmp_path), 3), read_weights(str(tmp_path / "a.safetensors"), 3)
+        read_pretrained(str(tmp_path), 3),
+        read_pretrained(str(tmp_path / "a.safetensors"), 3),
     )
 
 
@@ -172,3 +174,19 @@ def test_other_weights_are_refused(data, tmp_path, change, message):
             data, tmp_path / "run", backbone="resnet50", width=4, weights=path
         )
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("model.safetensors", {"architecture": "resnetblur50"}),
+        ("model.safetensors", {"downsample_in_bottleneck": True}),
+        ("resnetaa50.a1h_in1k.safetensors", {}),
+    ],
+)
+def test_resnets_that_only_look_plain_are_refused(data, tmp_path, name, config):
+    safetensors.numpy.save_file(random_resnet("resnet50", 2), tmp_path / name)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = {"backbone": "resnet50", "width": 2, "weights": tmp_path / name}
+    with pytest.raises(Error, match="not a plain ResNet"):
+        centerloss.train(data, tmp_path / "run", **settings)

@@ -1,6 +1,8 @@
 """The commands that train."""
 
+import re
 from collections.abc import Callable
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,102 +12,109 @@ import centerloss
 from centerloss import summary
 from centerloss.cli import options
 from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given, world
-from centerloss.recipe import BACKBONES, INITS, Recipe
+from centerloss.recipe import BACKBONES, Recipe
 
 
-def setting(
-    flag: str, kind: Any, text: str, name: str = ""
-) -> Callable[[Command], Command]:
-    """An option for a field of Recipe, whose help gives each backbone's default."""
-    name = name or flag[2:].replace("-", "_")
-    backbones: dict[str, list[str]] = {}
-    for backbone in BACKBONES:
-        value = getattr(Recipe.create(backbone=backbone), name)
-        values = value if isinstance(value, tuple) else [value]
-        shown = ",".join(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values)
-        backbones.setdefault(shown, []).append(backbone)
-    defaults = "; ".join(
-        f"{value} for {', '.join(names)}" if len(backbones) > 1 else value
-        for value, names in backbones.items()
-    )
-    return click.option(flag, name, type=kind, help=f"{text}  [default: {defaults}]")
+def _option(setting: Field[Any]) -> Callable[[Command], Command]:
+    """The option for a field of Recipe. Its help gives each backbone's default."""
+    name, (usual, rule, text) = setting.name, setting.metadata.values()
+    flag = "--lambda" if name == "loss_weight" else f"--{name.replace('_', '-')}"
+    if rule.kind is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", name, default=None, help=text)
+    kind, metavar = rule.kind, None
+    if isinstance(usual, tuple):
+        kind, metavar = Numbers(float) if kind is float else str, "LIST"
+    elif rule.choices:
+        metavar = f"[{'|'.join(rule.choices)}]"
+    others: dict[str, list[str]] = {}
+    for backbone, own in BACKBONES.items():
+        if name in own:
+            others.setdefault(_shown(own[name]), []).append(backbone)
+    defaults = [f"{value} for {', '.join(names)}" for value, names in others.items()]
+    text += f"  [default: {'; '.join([_shown(usual), *defaults])}]"
+    return click.option(flag, name, type=kind, metavar=metavar, help=text)
 
 
-def recipe_options(command: Command) -> Command:
-    """The fields of Recipe, without the two that `compare` sweeps."""
-    options = [
-        click.option(
-            "--backbone",
-            type=click.Choice(list(BACKBONES), case_sensitive=False),
-            help=f"The net.  [default: {Recipe.backbone}]",
-        ),
-        setting("--width", int, "Channels of the first stage."),
-        setting(
-            "--feature-width", int, "Values in a feature; 0 averages the last map."
-        ),
-        setting(
-            "--weights",
-            str,
-            "Start from a run, a .caffemodel, a .safetensors file, a Hugging Face "
-            "model, or none.",
-        ),
-        setting("--alpha", float, "How fast the centers follow their classes."),
-        setting("--init", click.Choice(INITS, False), "Where the centers start."),
-        setting("--epochs", float, "Passes over the data, if --steps is not given."),
-        click.option("--steps", type=click.IntRange(1), help="Solver steps."),
-        setting("--batch-size", int, "Images in a batch."),
-        setting("--iter-size", int, "Batches in a step."),
-        setting("--rate", float, "Learning rate."),
-        setting("--drop-at", Numbers(float), "Shares of the run where the rate falls."),
-        setting("--momentum", float, "Of SGD."),
-        setting("--weight-decay", float, "Of SGD."),
-        click.option("--mirror", flag_value=True, default=None, help="Flip at random."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_shown, value)) or "none"
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def recipe_options(*left_out: str) -> Callable[[Command], Command]:
+    def add(command: Command) -> Command:
+        for setting in reversed(fields(Recipe)):
+            if setting.name not in left_out:
+                command = _option(setting)(command)
+        text = "A TOML file of the settings below, which overrule it."
+        return click.option("--recipe", type=EXISTING, help=text)(command)
+
+    return add
 
 
 @click.command()
 @click.option("--data", type=EXISTING, help="Anything that convert reads or wrote.")
-@click.option("--test", type=EXISTING, help="Test data, if --data has no test part.")
+@click.option("--test", type=EXISTING, help="Score this, and not a part of --data.")
 @click.option("--out", type=PATH, default="comparison", show_default=True)
+@click.option(
+    "--losses", metavar="LIST", help="Such as softmax,softmax+center,triplet."
+)
 @click.option("--lambdas", type=Numbers(float), help="Such as 0,0.01,0.1.")
 @click.option("--seeds", type=Numbers(int), help="Such as 0,1,2.  [default: 0]")
-@recipe_options
+@recipe_options("loss_weight", "seed")
 @options.gpu
 @options.overwrite
-def compare(out: Path, **rest: Any) -> None:
-    """Train with and without center loss, and show both.
+def compare(out: Path, losses: str | None, **rest: Any) -> None:
+    """Train with and without center loss, or with other losses, and show them all.
 
     With no options it uses 5,000 built-in MNIST digits. On such digits the default net
     is a narrow LeNet++ with a 2-D feature. Running it again reuses the finished runs.
     """
-    result = centerloss.compare(out, **given(rest))
-    click.echo(summary.comparison_text(result["summary"]))
-    click.echo(f"See {out / 'features.png'} and {out / 'metrics.json'}")
+    names = None if losses is None else re.split("[,;]", losses.strip(",; "))
+    result = centerloss.compare(out, losses=names, **given(rest))
+    click.echo("Scored on the {part} part, {data}".format_map(result["scored"]))
+    click.echo(_table(result["summary"]))
+    click.echo(f"See the pictures in {out}, and {out / 'metrics.json'}")
+
+
+def _table(entries: list[dict[str, Any]]) -> str:
+    rows = [["loss", *entries[0]["figures"], ""]]
+    for entry in entries:
+        figures, lost = entry["figures"].items(), entry["diverged"]
+        cells = [summary.show(k, v["mean"], v["std"]) for k, v in figures]
+        note = f"{lost} of {entry['seeds']} diverged" if lost else ""
+        rows.append([entry["title"], *cells, note])
+    return summary.table(rows)
 
 
 @click.command()
 @click.argument("data", type=EXISTING)
 @click.argument("run", type=PATH)
-@click.option("--test", type=EXISTING, help="A data set to draw an accuracy curve on.")
-@setting("--lambda", float, "The weight of center loss.", "loss_weight")
-@recipe_options
-@setting("--seed", int, "Of the starting weights.")
+@click.option("--val", type=EXISTING, help="A data set to choose the best model by.")
+@click.option(
+    "--test", type=EXISTING, help="A data set to draw a curve on, and no more."
+)
+@recipe_options()
 @click.option("--resume", is_flag=True, help="Go on from RUN's last snapshot, if any.")
 @click.option(
     "--snapshot-seconds",
     type=click.FloatRange(0),
     help="Between snapshots.  [default: 60]",
 )
+@click.option("--tensorboard", is_flag=True, help="Write events to RUN/tensorboard.")
 @options.gpu
 @options.overwrite
 def train(data: Path, run: Path, **rest: Any) -> None:
     """Train a net on the converted DATA, into the folder RUN."""
-    centerloss.train(data, run, **given(rest))
+    trained = centerloss.train(data, run, **given(rest)).run
     if world().rank == 0:
-        click.echo(f"See {run / 'model.caffemodel'} and {run / 'curves.png'}")
+        click.echo(f"See {run / trained.model.name} and {run / 'curves.png'}")
+        if best := trained.best:
+            shown = summary.show(best["metric"], best["value"])
+            click.echo(
+                f"{run / trained.best_model.name} is from step {best['step']:,}, with "
+                f"{best['metric']} {shown} on a sample of val"
+            )
 
 
 COMMANDS = [compare, train]

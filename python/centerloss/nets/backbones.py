@@ -1,30 +1,66 @@
 """The nets that turn an image into a feature, from stock Caffe layers."""
 
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import caffe
 from caffe import layers as L
 from caffe import params as P
 from centerloss.data.images import ImageFormat
-from centerloss.recipe import Recipe
+from centerloss.errors import Error
+from centerloss.objectives.base import XAVIER
+from centerloss.recipe import CUSTOM, Recipe
 
-XAVIER = {"type": "xavier"}
 _MSRA = {"type": "msra"}
 # The blocks in each stage, and whether they are bottlenecks.
 RESNETS = {"resnet18": ((2, 2, 2, 2), False), "resnet50": ((3, 4, 6, 3), True)}
 
 
-def add_backbone(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> Any:
-    """Add the recipe's backbone to the NetSpec `net`, and return the feature."""
+@dataclass(frozen=True)
+class Body:
+    """A backbone's layer messages, which lead from the blob `input` to `feature`."""
+
+    layers: list[Any]
+    input: str
+    feature: str
+
+
+def build_body(recipe: Recipe, format: ImageFormat) -> Body:
+    if recipe.backbone == CUSTOM:
+        raise Error("pass the function that builds the custom backbone as `backbone`")
+    if format.is_vector and recipe.backbone_name not in ("mlp", CUSTOM):
+        raise Error(f"{recipe.backbone} is for images; vectors take --backbone mlp")
+    net = caffe.NetSpec()
+    net.data = L.Input()
+    feature = _add_layers(net, net.data, recipe, format)
+    if not isinstance(feature, type(net.data)):
+        raise Error(f"the backbone must return its feature's Top, not {feature!r}")
+    # NetSpec names blobs only as it writes them, so a last layer asks for this one.
+    net[" "] = L.Silence(feature, ntop=0)
+    _, *layers, last = net.to_proto().layer
+    return Body(layers, "data", last.bottom[0])
+
+
+def batch_norm(top: Any, **more: Any) -> Any:
+    # At Caffe's default of 0.999 the stored statistics lag a thousand steps behind.
+    return L.BatchNorm(top, eps=1e-5, moving_average_fraction=0.9, **more)
+
+
+def _add_layers(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> Any:
     if not isinstance(recipe.backbone, str):
         return recipe.backbone(net, data)
     if recipe.backbone == "lenet++":
         top = _lenet_plus_plus(net, data, recipe.width)
     elif recipe.backbone == "convnet":
         top = _convnet(net, data, recipe.width, format)
+    elif recipe.backbone == "mlp":
+        top = _mlp(net, data, recipe.width)
     else:
-        top = _resnet(net, data, recipe.width, *RESNETS[recipe.backbone])
-    if recipe.backbone in RESNETS or not recipe.feature_width:
+        shape = RESNETS[recipe.backbone]
+        top = _resnet(net, data, recipe.width, *shape, recipe.last_stride)
+    averaged = recipe.backbone in RESNETS or not recipe.feature_width
+    if averaged and recipe.backbone != "mlp":
         top = net.average = L.Pooling(top, pool=P.Pooling.AVE, global_pooling=True)
     if recipe.feature_width:
         net.feature = L.InnerProduct(
@@ -33,6 +69,17 @@ def add_backbone(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> An
     else:
         net.feature = L.Flatten(top)
     return net.feature
+
+
+def _mlp(net: Any, top: Any, width: int) -> Any:
+    """Two hidden layers, for plain vectors."""
+    for stage in (1, 2):
+        top = net[f"hidden{stage}"] = L.InnerProduct(
+            top, num_output=width, bias_term=False, weight_filler=XAVIER
+        )
+        top = _normalized(net, f"bn{stage}", top)
+        top = net[f"relu{stage}"] = L.ReLU(top, in_place=True)
+    return top
 
 
 def _lenet_plus_plus(net: Any, top: Any, width: int) -> Any:
@@ -75,7 +122,12 @@ def _convnet(net: Any, top: Any, width: int, format: ImageFormat) -> Any:
 
 
 def _resnet(
-    net: Any, top: Any, width: int, blocks: tuple[int, ...], bottleneck: bool
+    net: Any,
+    top: Any,
+    width: int,
+    blocks: tuple[int, ...],
+    bottleneck: bool,
+    last_stride: int,
 ) -> Any:
     """He et al.'s ResNet as PyTorch has it, under its names, so its weights fit."""
     top = _conv_bn(net, "conv1", "bn1", top, width, 7, 2)
@@ -91,7 +143,7 @@ def _resnet(
     for stage, depth in enumerate(blocks):
         inner = width << stage
         for block in range(depth):
-            stride = 2 if stage and not block else 1
+            stride = 1 if block else (1, 2, 2, last_stride)[stage]
             # The stride is on the 3x3 convolution; the first ResNets had it on the 1x1.
             if bottleneck:
                 convs = [(inner, 1, 1), (inner, 3, stride), (4 * inner, 1, 1)]
@@ -139,11 +191,12 @@ def _conv_bn(
         bias_term=False,
         weight_filler=filler,
     )
-    # At Caffe's default of 0.999 the stored statistics lag a thousand steps behind.
-    top = net[norm] = L.BatchNorm(
-        top, in_place=True, eps=1e-5, moving_average_fraction=0.9
-    )
-    top = net[f"{norm}_scale"] = L.Scale(top, in_place=True, bias_term=True)
+    return _normalized(net, norm, top)
+
+
+def _normalized(net: Any, name: str, top: Any) -> Any:
+    top = net[name] = batch_norm(top, in_place=True)
+    top = net[f"{name}_scale"] = L.Scale(top, in_place=True, bias_term=True)
     return top
 
 

@@ -1,16 +1,18 @@
-"""The joint head: a classifier with softmax loss, and center loss beside it."""
+"""The head of a net: a neck if there is one, and then each objective's layers."""
 
 from typing import Any
 
 from caffe import layers as L
-from caffe import params as P
-from centerloss.nets.backbones import XAVIER
+from centerloss.errors import Error
+from centerloss.nets.backbones import batch_norm
+from centerloss.objectives.base import Head, Table
 from centerloss.recipe import Recipe
 
-CLASSIFIER = "classifier"
-CENTER_LOSS = "center_loss"
-SOFTMAX_LOSS = "softmax_loss"
-ACCURACY = "accuracy"
+NECK = "neck"
+_SETTINGS = {
+    *("loss", "loss_weight", "alpha", "init"),
+    *("smoothing", "neck", "sampled_classes"),
+}
 
 
 def add_joint_head(
@@ -19,38 +21,38 @@ def add_joint_head(
     label: Any | None,
     classes: int,
     *,
-    loss_weight: float = Recipe.loss_weight,
-    alpha: float = Recipe.alpha,
-    init: str = Recipe.init,
     accuracy: bool = False,
+    **settings: Any,
 ) -> None:
     """Add `classifier`, `softmax_loss` and `center_loss` to the NetSpec `net`.
 
-    `feature` and `label` are Tops of `net`, and `loss_weight` is lambda. At 0 the
-    centers still follow their classes, and the net learns from softmax alone. With
-    `label` None, the head is that of a deploy net: `classifier` and `prob`.
+    `feature` and `label` are Tops of `net`. With `label` None, the head is that of a
+    deploy net: `classifier` and `prob`. `settings` are `Recipe`'s `loss`, `alpha`,
+    `init`, `smoothing`, `neck`, `sampled_classes` and `loss_weight`, which is lambda.
+    At 0 the centers still follow their classes, and the net learns without them.
     """
-    Recipe(loss_weight=loss_weight, alpha=alpha, init=init)  # Checks the ranges.
-    scores = net[CLASSIFIER] = L.InnerProduct(
-        feature, num_output=classes, weight_filler=XAVIER
-    )
-    if label is None:
-        net.prob = L.Softmax(scores)
-        return
-    net[SOFTMAX_LOSS] = L.SoftmaxWithLoss(scores, label)
-    start = P.CenterLoss.FIRST_BATCH if init == "first_batch" else P.CenterLoss.FILLER
-    net[CENTER_LOSS] = L.CenterLoss(
-        feature,
-        label,
-        # Given a bare number, NetSpec would put it inside center_loss_param.
-        loss_weight=[loss_weight],
-        center_loss_param={"num_output": classes, "alpha": alpha, "init": start},
-    )
-    if accuracy:
-        net[ACCURACY] = L.Accuracy(scores, label)
+    if unknown := settings.keys() - _SETTINGS:
+        raise Error(f"a head has no setting {', '.join(sorted(unknown))}")
+    add_head(net, feature, label, classes, Recipe(**settings), accuracy=accuracy)
 
 
-def feature_layer(proto: Any) -> tuple[str, str]:
-    """The names of the last layer that writes the feature, and of its blob."""
-    blob = next(layer for layer in proto.layer if layer.name == CLASSIFIER).bottom[0]
-    return [layer.name for layer in proto.layer if blob in layer.top][-1], blob
+def add_head(
+    net: Any, raw: Any, label: Any | None, classes: int, recipe: Recipe, **use: bool
+) -> None:
+    """`use` is `Head`'s `accuracy` and `testing`."""
+    feature = raw
+    if recipe.neck:  # With no shift, so that the features stay around the origin.
+        feature = net[NECK] = batch_norm(raw)
+        feature = net[f"{NECK}_scale"] = L.Scale(feature, in_place=True)
+    head = Head(net, recipe, classes, raw, feature, label, **use)
+    for objective in recipe.objectives:
+        objective.deploy(head) if label is None else objective.add(head)
+
+
+def describe_head(recipe: Recipe, raw: str) -> tuple[str, dict[str, Table]]:
+    """The feature's blob and the class tables, given the backbone's last blob."""
+    feature = NECK if recipe.neck else raw
+    tables: dict[str, Table] = {}
+    for objective in recipe.objectives:
+        tables |= objective.tables(recipe, raw, feature)
+    return feature, tables

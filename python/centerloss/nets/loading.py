@@ -14,8 +14,8 @@ import caffe
 from caffe import _caffe
 from centerloss.errors import Error
 from centerloss.files import whole_file, write_text
-from centerloss.nets.head import CENTER_LOSS, CLASSIFIER, feature_layer
 
+SNAPSHOTS = "snapshots"
 # Protobuf stops at 2^31 bytes; the rest is room for names and shapes.
 _BINARYPROTO_VALUES = 500_000_000
 
@@ -49,8 +49,14 @@ def _compute_on(card: int | None) -> None:
         caffe.set_mode_gpu()
 
 
-def use_device(gpu: bool, local_rank: int = 0) -> None:
-    _compute_on(local_rank % max(caffe.gpu_count(), 1) if gpu else None)
+def path_text(path: Path) -> str:
+    """`path` as a prototxt can hold it."""
+    text = str(path)
+    if text.encode(errors="replace").decode() != text:
+        raise Error(
+            f"Caffe's files cannot name {text!a}, which is not UTF-8; rename it"
+        )
+    return text
 
 
 def read_prototxt(path: Path, message: Any) -> Any:
@@ -95,29 +101,12 @@ def up_to(proto: Any, blobs: Iterable[str]) -> Any:
     return result
 
 
-def with_centers(deploy: Any) -> Any:
-    """A deploy net plus a CenterLoss layer at its end, there to hold the centers."""
-    proto = deepcopy(deploy)
-    classifier = next(layer for layer in proto.layer if layer.name == CLASSIFIER)
-    label = proto.layer.add(name="label", type="Input", top=["label"])
-    label.input_param.shape.add().dim.append(proto.layer[0].input_param.shape[0].dim[0])
-    bottom = [feature_layer(deploy)[1], "label"]
-    centers = proto.layer.add(
-        name=CENTER_LOSS, type="CenterLoss", bottom=bottom, top=[CENTER_LOSS]
-    )
-    centers.center_loss_param.num_output = classifier.inner_product_param.num_output
-    return proto
-
-
 def count_values(net: Any) -> int:
     return sum(blob.count for blobs in net.params.values() for blob in blobs)
 
 
-def needs_hdf5(values: int) -> bool:
-    return values > _BINARYPROTO_VALUES
-
-
 def save_weights(net: Any, path: Path) -> None:
     """Caffe tells the two formats apart by content, so the name can stay the same."""
+    save = net.save_hdf5 if count_values(net) > _BINARYPROTO_VALUES else net.save
     with whole_file(path) as stage, caffe_log():
-        (net.save_hdf5 if needs_hdf5(count_values(net)) else net.save)(str(stage))
+        save(str(stage))

@@ -1,28 +1,34 @@
 """Starting weights: PyTorch ResNets in safetensors form, and Caffe models."""
 
+import json
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-import caffe
-from caffe.proto import caffe_pb2
 from centerloss.errors import Error
-from centerloss.nets.head import CENTER_LOSS, CLASSIFIER
+from centerloss.nets.head import NECK
+from centerloss.nets.weights import Weights, read_weights
 from centerloss.report import log
 
-Weights = dict[str, list[NDArray[Any]]]  # Each layer's blobs, by its name.
-
 _BLOCK = re.compile(r"layer\d_\d+_")
-_FILE = "model.safetensors"
+_FILE, _CONFIG = "model.safetensors", "config.json"
+# The settings of timm and of transformers that change a ResNet and not its tensors.
+_PLAIN = {
+    "model_args": {},
+    "hidden_act": "relu",
+    "downsample_in_bottleneck": False,
+    "downsample_in_first_stage": False,
+}
 _SUFFIXES = (".safetensors", ".caffemodel", ".h5", ".pt", ".pth", ".bin")
 
 
-def read_weights(source: str, channels: int) -> Weights:
+def read_pretrained(source: str, channels: int) -> Weights:
     """Read a .caffemodel, a .safetensors file or its folder, or a model on the Hub."""
     path = Path(source)
     if path.is_dir():
@@ -34,7 +40,8 @@ def read_weights(source: str, channels: int) -> Weights:
             raise Error(f"the weights {source} do not exist")
         path = _download(source)
     if path.suffix.lower() != ".safetensors":
-        return _read_caffemodel(path)
+        return read_weights(path)
+    _check_plain(path, source)
     try:
         return _from_pytorch(safetensors.numpy.load_file(path), channels)
     except (safetensors.SafetensorError, TypeError) as error:
@@ -45,11 +52,13 @@ def read_weights(source: str, channels: int) -> Weights:
         ) from error
 
 
-def copy_weights(weights: Weights, net: Any, source: str) -> list[str]:
-    """Fill the backbone of `net` by layer name, and return the layers left unfilled."""
+def copy_weights(
+    weights: Weights, net: Any, head: Collection[str], source: str
+) -> list[str]:
+    """Fill all of `net` but `head` by layer name, and return those left unfilled."""
     copied, fresh = 0, []
     for name, blobs in net.params.items():
-        if name in (CLASSIFIER, CENTER_LOSS):
+        if name in head:
             continue
         if name not in weights:
             fresh.append(name)
@@ -60,7 +69,7 @@ def copy_weights(weights: Weights, net: Any, source: str) -> list[str]:
             for blob, values in zip(blobs, weights[name], strict=True):
                 blob.data[...] = values.reshape(tuple(blob.shape))
             copied += 1
-        elif name == "feature":  # Its shape follows the image size and feature width.
+        elif name.startswith(("feature", NECK)):  # They go by the feature's width.
             fresh.append(name)
         else:
             raise Error(
@@ -85,8 +94,11 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, _CONFIG)  # It lands beside the weights.
         return Path(hf_hub_download(name, _FILE))
     except Exception as error:  # Its HTTP client's errors share no base class.
         raise Error(
@@ -96,19 +108,28 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def _read_caffemodel(path: Path) -> Weights:
-    try:
-        model: Any = caffe_pb2.NetParameter.FromString(path.read_bytes())
-    except DecodeError:
+def _check_plain(path: Path, source: str) -> None:
+    """Some ResNets have a plain one's tensors and compute something else with them.
+
+    Only their configuration tells, or failing that their name.
+    """
+    config, beside = {}, path.with_name(_CONFIG)
+    if path.name == _FILE and beside.is_file():
+        try:
+            config = dict(json.loads(beside.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise Error(f"cannot read {beside}: {error}") from error
+    name = config.get("architecture")
+    odd = [key for key, plain in _PLAIN.items() if config.get(key, plain) != plain]
+    if name and not re.fullmatch(r"(\w+_)?resnet\d+(_v1b)?", str(name)):
+        odd.append(name)
+    if not name:
+        odd += re.findall(r"resnet(?:blur|aa)\d+", " ".join(Path(source).parts[-2:]))
+    if odd:
         raise Error(
-            f"{path} is not a binaryproto .caffemodel; --weights also takes a "
-            ".safetensors file or a run's folder"
-        ) from None
-    return {
-        layer.name: [caffe.io.blobproto_to_array(blob) for blob in layer.blobs]
-        for layer in (*model.layer, *model.layers)
-        if layer.blobs
-    }
+            f"{source} is not a plain ResNet ({odd[0]}), so this net would compute "
+            "other features with its weights"
+        )
 
 
 def _from_pytorch(tensors: dict[str, NDArray[Any]], channels: int) -> Weights:

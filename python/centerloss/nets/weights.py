@@ -32,7 +32,7 @@ def read_weights(path: Path, mode: Literal["r", "r+"] = "r") -> Weights:
     except FileNotFoundError:
         raise Error(f"{path} does not exist") from None
     except (ValueError, LookupError, TypeError, OSError) as error:
-        raise Error(f"{path} is damaged or is not a caffemodel") from error
+        raise Error(f"{path} is damaged or is not a .caffemodel") from error
 
 
 def copy_with(
@@ -49,7 +49,7 @@ def copy_with(
 
 
 def _from_hdf5(path: Path, file: memoryview) -> Weights:
-    import h5py  # type: ignore[import-untyped]
+    import h5py
 
     weights: Weights = {}
     with h5py.File(path, "r", locking=False) as model:

@@ -1,8 +1,14 @@
 """What every objective is made of."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from centerloss.recipe import Recipe
 
 CLASSIFIER, CENTERS = "classifier", "centers"
+XAVIER = {"type": "xavier"}
 
 
 @dataclass(frozen=True)
@@ -19,3 +25,68 @@ class Table:
     blob: int = 0
     bias: int | None = None  # The blob of the biases.
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Head:
+    """A NetSpec that ends in a feature, for objectives to add their layers to."""
+
+    net: Any
+    recipe: "Recipe"
+    classes: int
+    raw: Any  # The Top before the neck.
+    feature: Any  # The Top after it, which is `raw` if there is none.
+    label: Any | None  # None in a deploy net.
+    accuracy: bool = False  # Whether a classifier reports its accuracy.
+    testing: bool = False  # Whether the net is never trained.
+
+    def add(self, top: str, kind: str, *bottoms: Any, **settings: Any) -> Any:
+        """Add a layer of the type `kind`, named as its top is."""
+        from caffe import layers
+
+        self.net[top] = getattr(layers, kind)(*bottoms, **settings)
+        return self.net[top]
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    """One loss. Its fields are the settings that `--loss name:field=value` takes."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    classifies: ClassVar[bool] = False  # Whether it has the net's one classifier.
+    per_class: ClassVar[int] = 0  # The images of each class that it wants in a batch.
+
+    weight: float = 1.0
+
+    @abstractmethod
+    def add(self, head: Head) -> None:
+        """Add its layers, the last of them with `add_loss`."""
+
+    def deploy(self, head: Head) -> None:  # noqa: B027
+        """Add what it leaves in a deploy net."""
+
+    def tables(self, recipe: "Recipe", raw: str, feature: str) -> dict[str, Table]:
+        """Its class tables, given the blobs before and after the neck."""
+        return {}
+
+    def guessing(self, classes: int) -> float | None:
+        """Its value for a net that has learned nothing, if there is one such."""
+        return None
+
+    @property
+    def top(self) -> str:
+        """The blob with its value, and the name of its curve."""
+        return f"{self.name}_loss"
+
+    def add_loss(self, head: Head, kind: str, *bottoms: Any, **settings: Any) -> None:
+        # Given a bare number, NetSpec may put it inside the layer's own settings.
+        head.add(self.top, kind, *bottoms, loss_weight=[self.weight], **settings)
+
+    def changes(self, before: str) -> str:
+        """The settings that are not the defaults, each with `before` in front."""
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return "".join(f"{before}{n}={getattr(self, n):.10g}" for n in changed)
+
+    def __str__(self) -> str:
+        return self.name + self.changes(":")

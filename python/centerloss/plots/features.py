@@ -23,31 +23,36 @@ class Cloud:
     centers: Floats
 
 
-def draw_features(path: Path, clouds: Mapping[str, Cloud]) -> None:
+def draw_features(
+    path: Path, clouds: Mapping[str, Cloud], also: tuple[str, ...] = ()
+) -> None:
     """One panel for each titled cloud. Wide features are projected by PCA."""
     columns = len(clouds) if len(clouds) <= 3 else 2 if len(clouds) == 4 else 3
     rows = -(-len(clouds) // columns)
     names = [literal(name) for name in next(iter(clouds.values())).classes]
     key_width = 0.8 + 0.08 * max(map(len, names))
-    with new_figure(path, 5 * columns + key_width, 5 * rows + 0.2, names) as figure:
+    width, height = 5 * columns + key_width, 5 * rows + 0.2
+    with new_figure(path, width, height, names, also=also) as figure:
         for index, (title, cloud) in enumerate(clouds.items(), 1):
             axes = figure.add_subplot(rows, columns, index, title=title)
             points, centers = _in_plane(cloud)
             size = float(np.clip(8000 / len(points), 2, 24))
-            colours = matplotlib.colormaps["tab10"](cloud.labels)
+            palette = matplotlib.colormaps["tab10"]
+            colours = palette(cloud.labels)
             axes.scatter(
                 points[:, 0], points[:, 1], size, colours, alpha=0.75, linewidths=0
             )
+            colours = palette(np.flatnonzero(cloud.centers.any(axis=1)))
             axes.scatter(
-                centers[:, 0], centers[:, 1], 70, "k", marker="X", edgecolors="w"
+                centers[:, 0], centers[:, 1], 110, colours, marker="X", edgecolors="k"
             )
             axes.set_aspect("equal", "datalim")
-            if (width := cloud.features.shape[1]) > 2:
-                axes.set_xlabel(f"first two principal components of {width}")
+            if (values := cloud.features.shape[1]) > 2:
+                axes.set_xlabel(f"first two principal components of {values}")
         keys = [
             axes.plot([], [], "o", color=f"C{label}")[0] for label in range(len(names))
         ]
-        keys += axes.plot([], [], "kX")
+        keys += axes.plot([], [], "X", color="w", markeredgecolor="k", markersize=9)
         figure.legend(
             keys, [*names, "center"], loc="outside right center", frameon=False
         )

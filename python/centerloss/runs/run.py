@@ -15,7 +15,7 @@ from centerloss.data.images import ImageFormat
 from centerloss.data.seen import Seen
 from centerloss.errors import Error
 from centerloss.files import Kind, PathLike, read_json, write_json
-from centerloss.nets.loading import read_prototxt, up_to
+from centerloss.nets.loading import SNAPSHOTS, read_prototxt, up_to
 from centerloss.nets.weights import read_weights
 from centerloss.objectives.base import CENTERS as CENTERS
 from centerloss.objectives.base import CLASSIFIER as CLASSIFIER
@@ -24,15 +24,17 @@ from centerloss.recipe import Recipe
 from centerloss.report import log
 
 MARKER = "run.json"
-SNAPSHOTS = "snapshots"
 SEEN = "seen.npz"
+_MODEL = "model.caffemodel"
+_SNAPSHOT_ENDS = ("caffemodel", "solverstate", "h5")
 KIND = Kind(
     "run",
     MARKER,
     keys=("recipe", "classes", "format"),
     version1=(
         *(f"{name}.prototxt" for name in ("train", "test", "deploy", "solver")),
-        *("model.caffemodel", "initial.caffemodel", f"{SNAPSHOTS}/model_iter_*"),
+        *(_MODEL, "initial.caffemodel"),
+        *(f"{SNAPSHOTS}/model_iter_*.{end}" for end in _SNAPSHOT_ENDS),
         *("history.json", "curves.png", "caffe.log"),
     ),
 )
@@ -53,9 +55,11 @@ class Run:
     recipe: Recipe | None = None  # None if the net was trained elsewhere.
     trained_steps: int = 0  # Of `model`.
     best: dict[str, Any] | None = None  # The step, metric and value of `best_model`.
-    data: str | None = None  # The training set's digest, if it is known.
+    data: str | None = None  # The digest of the set that `train` was given, if known.
     # What only the runs that this one was fine-tuned from were trained on.
     earlier_classes: list[str] = field(default_factory=list)
+    # The paths of the "val" and "test" sets whose curves it draws.
+    watched: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: PathLike) -> "Run":
@@ -70,6 +74,7 @@ class Run:
         try:
             if "tables" not in stored:
                 stored |= _what_version1_implies(folder)
+                stored["recipe"] |= {"shuffle": False, "warmup": 0}
             stored["format"] = ImageFormat(**stored["format"])
             stored["tables"] = {k: Table(**v) for k, v in stored["tables"].items()}
             if stored["recipe"] is not None:
@@ -88,7 +93,7 @@ class Run:
 
     @property
     def model(self) -> Path:
-        return self.path / "model.caffemodel"
+        return self.path / _MODEL
 
     @property
     def best_model(self) -> Path:
@@ -116,13 +121,10 @@ class Run:
 
     def solver_states(self) -> dict[int, Path]:
         """The whole snapshots by step, oldest first. Caffe writes the state last."""
-        states = {}
-        for file in (self.path / SNAPSHOTS).glob("model_iter_*"):
-            if match := re.fullmatch(
-                r"model_iter_(\d+)\.solverstate(\.h5)?", file.name
-            ):
-                states[int(match[1])] = file
-        return dict(sorted(states.items()))
+        files = snapshots_in(self.path).items()
+        return dict(
+            sorted((n, file) for file, n in files if "solverstate" in file.name)
+        )
 
     def deploy(self) -> Any:
         return _deploy(self.path)
@@ -173,6 +175,20 @@ class Run:
         # Format version 1 has no digest, but its mean is an exact sum of the pixels.
         ours = self.classes, self.format, self.mean
         return ours == (data.classes, data.format, data.mean)
+
+
+def snapshots_in(folder: Path) -> dict[Path, int]:
+    """The models and solver states that Caffe saved for a run, each with its step."""
+    name = re.compile(r"model_iter_(\d+)\.(caffemodel|solverstate)(\.h5)?")
+    files = (folder / SNAPSHOTS).glob("model_iter_*")
+    return {
+        file: int(found[1]) for file in files if (found := name.fullmatch(file.name))
+    }
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether a run's folder holds any trained weights, even if it does not open."""
+    return (folder / _MODEL).exists() or bool(snapshots_in(folder))
 
 
 def weights_of(state: Path) -> Path:
