@@ -91,8 +91,13 @@ class Design:
             raise Error(
                 f"the backbone does not fit images of {train.format}: {error}"
             ) from error
-        scores = (recipe.sampled_classes or len(train.classes)) * (CLASSIFIER in self.tables)
-        sizes = [min(scores, len(train.classes)), *(b.count for b in net.blobs.values())]
+        scores = (recipe.sampled_classes or len(train.classes)) * (
+            CLASSIFIER in self.tables
+        )
+        sizes = [
+            min(scores, len(train.classes)),
+            *(b.count for b in net.blobs.values()),
+        ]
         # Caffe's own check of the memory comes only once the blobs can be shaped.
         if recipe.batch_size > (most := _BLOB_VALUES // max(sizes)):
             raise Error(

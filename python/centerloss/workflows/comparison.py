@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from centerloss.files import (
     write_json,
     written,
 )
-from centerloss.nets.loading import device
+from centerloss.nets.loading import SNAPSHOTS, device
 from centerloss.recipe import DIGITS_RECIPE, Recipe, with_recipe
 from centerloss.report import log
 from centerloss.runs import run as runs
@@ -194,6 +194,9 @@ def _folder_for(
         except Diverged:
             discard(folder, KIND, keep_folder=False)
             raise
+        for empty in out.glob(f"*seed-*/{SNAPSHOTS}"):  # A diverged run's would stay.
+            with suppress(OSError):
+                empty.rmdir()
         move_in(folder, out, KIND)
     else:  # An attempt that failed before any run began leaves nothing to protect.
         check_output(out, KIND, overwrite or is_ours, inputs)
