@@ -5,14 +5,16 @@ require(oneDNN DNNL_INCLUDE AND LIBRARY_dnnl)
 target_include_directories(caffe SYSTEM PRIVATE ${DNNL_INCLUDE})
 target_link_libraries(caffe PRIVATE ${LIBRARY_dnnl})
 
-file(GLOB layers CONFIGURE_DEPENDS src/caffe/engines/*.cpp)
-file(GLOB convolvers CONFIGURE_DEPENDS src/caffe/engines/convolvers/*.cpp)
-target_sources(caffe PRIVATE ${layers} ${convolvers})
+file(GLOB plan CONFIGURE_DEPENDS src/caffe/engines/*.cpp src/caffe/engines/ops/*.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS src/caffe/engines/cpu/*.cpp
+  src/caffe/engines/convolvers/*.cpp)
+target_sources(caffe PRIVATE ${plan} ${kernels})
+batch_sources(engines 32 ${plan})
 # A comparison that may trap keeps a loop from being vectorized without AVX-512.
-set_property(SOURCE ${layers} ${convolvers} APPEND PROPERTY COMPILE_OPTIONS
+set_property(SOURCE ${kernels} APPEND PROPERTY COMPILE_OPTIONS
   -fno-trapping-math -fno-math-errno -Wall -Wno-sign-compare)
 
 if(WITH_GPU)
-  file(GLOB gpu CONFIGURE_DEPENDS src/caffe/engines/gpu/*)
+  file(GLOB gpu CONFIGURE_DEPENDS src/caffe/engines/gpu/*.c[pu]*)
   target_sources(caffe PRIVATE ${gpu})
 endif()

@@ -33,6 +33,7 @@ void BindBlob(py::module_& module);
 void BindLayer(py::module_& module);
 void BindLog(py::module_& module);
 void BindNet(py::module_& module);
+void BindPlan(py::module_& module);
 void BindSolver(py::module_& module);
 void BindReplicas(py::module_& module);
 

@@ -47,6 +47,7 @@ PYBIND11_MODULE(_caffe, module) {
   BindBlob(module);
   BindLayer(module);
   BindNet(module);
+  BindPlan(module);
   BindSolver(module);
   BindReplicas(module);
 }

@@ -12,8 +12,7 @@
 #include <typeinfo>
 #include <vector>
 
-#include "caffe/engines/convolver.hpp"
-#include "caffe/engines/steps.hpp"
+#include "caffe/engines/fusion.hpp"
 #include "caffe/net.hpp"
 #include "devices.hpp"
 
@@ -95,8 +94,8 @@ class EngineTest : public DeviceTest<Device> {
     const auto ours = Build(layers, inputs, shapes[0], "DEFAULT");
     Caffe::set_mode(Caffe::CPU);
     const auto theirs = Build(layers, inputs, shapes[0], "CAFFE");
-    ASSERT_GT(EnginesIn(*ours), 0);
-    ASSERT_EQ(EnginesIn(*theirs), 0);
+    ASSERT_TRUE(ours->plan());
+    ASSERT_FALSE(theirs->plan() || EnginesIn(*theirs));
     for (size_t i = 0; i < ours->params().size(); ++i) {
       Blob<float>& param = *theirs->params()[i];
       // BatchNorm's statistics must be positive.
@@ -211,24 +210,31 @@ TYPED_TEST(EngineTest, ConvolutionInSeveralChunks) {
 
 TYPED_TEST(EngineTest, ConvolutionByWinograd) {
   for (int trial = 0; trial < 12; ++trial) {
-    const int kernel = trial % 2 ? 3 : 5, in = DRAW(32, 50);
-    const int out = DRAW(32, 50), h = DRAW(16, 23), w = DRAW(16, 23);
-    // Even a third of the batch, unpadded, must be worth the transforms.
-    const engines::ConvShape third{6,
-                                   1,
-                                   in,
-                                   out,
-                                   {h, w},
-                                   {h - kernel + 1, w - kernel + 1},
-                                   {kernel, kernel},
-                                   {1, 1},
-                                   {0, 0},
-                                   {1, 1}};
-    ASSERT_GT(engines::WinogradSpeedup(third), 1.1);
+    // Many tiles of few channels, then few tiles of many.
+    const bool wide = trial >= 8;
+    const int kernel = trial % 2 ? 3 : 5;
+    const int in = 16 * (wide ? DRAW(7, 19) : DRAW(2, 3));
+    const int out = 16 * (wide ? DRAW(7, 9) : DRAW(2, 3));
+    const int h = wide ? 8 : DRAW(14, 23), w = wide ? 7 : DRAW(14, 23);
+    const int pad_h = wide ? kernel / 2 : DRAW(0, 4);
+    const int pad_w = wide ? kernel / 2 : DRAW(0, 2);
+    const int images = DRAW(9, 10);
+    ASSERT_GT(engines::WinogradSpeedup(
+                  {images,
+                   1,
+                   in,
+                   out,
+                   {h, w},
+                   {h + 2 * pad_h - kernel + 1, w + 2 * pad_w - kernel + 1},
+                   {kernel, kernel},
+                   {1, 1},
+                   {pad_h, pad_w},
+                   {1, 1}}),
+              1);
     this->CompareConvolution(
         Text("num_output: %d kernel_size: %d pad_h: %d pad_w: %d", out, kernel,
-             DRAW(0, 4), DRAW(0, 2)),
-        {{DRAW(17, 18), in, h, w}});
+             pad_h, pad_w),
+        {{images, in, h, w}});
   }
 }
 
@@ -344,9 +350,10 @@ TYPED_TEST(EngineTest, BatchNormScaleAndReLUAsOnePass) {
                                    this->Coin(), trial % 7 != 0),
                               top, top);
     if (trial % 5) {
-      layers += LayerText(
-          "ReLU", Text("relu_param { negative_slope: %g }", 0.25 * DRAW(-1, 1)),
-          top, top);
+      layers += LayerText("ReLU",
+                          Text("relu_param { negative_slope: %g }",
+                               0.25 * DRAW(-(top == "y"), 1)),
+                          top, top);
     }
     // A pass that stops inside the chain must not run all of it.
     this->forward_stop_ = this->Coin() ? 0 : DRAW(1, 2);
@@ -409,17 +416,48 @@ TYPED_TEST(EngineTest, WhatIsLeftToCaffe) {
       {shape});
 }
 
-TEST(EngineChoice, AChainRunsAsOneOnlyWhenAllOfItIsAskedFor) {
-  string layers;
-  for (const char* type : {"BatchNorm", "Scale", "ReLU"}) {
-    layers += LayerText(type, "", "x0", "x0");
+TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
+  const string layers =
+      LayerText("Convolution",
+                "convolution_param { num_output: 3 kernel_size: 1 }") +
+      LayerText("BatchNorm", "batch_norm_param { use_global_stats: true }",
+                "y") +
+      LayerText("Scale", "", "y") +
+      LayerText("Eltwise", "bottom: 'x1'", "y", "z") +
+      LayerText("ReLU", "", "z", "z");
+  const auto net = Build(layers, 2, {2, 3, 4, 4}, "DEFAULT");
+  const auto device = engines::MakeCpuDevice();
+  const auto length = [&](int first, bool backward, bool watched) {
+    const engines::Graph graph{*net, backward, std::vector(4, watched)};
+    return engines::StageAt(graph, *device, first, 6).last - first + 1;
+  };
+  EXPECT_EQ(length(2, true, false), 1);
+  EXPECT_EQ(length(3, true, true), 2);
+  EXPECT_EQ(length(3, true, false), 4);
+  EXPECT_EQ(length(2, false, true), 3);
+  EXPECT_EQ(length(2, false, false), 5);
+}
+
+TEST(EnginePool, LendsWhatWasReturned) {
+  size_t allocated = 0;
+  engines::Pool pool([&](size_t size) {
+    allocated += size;
+    return engines::Memory(std::malloc(size), std::free);
+  });
+  std::minstd_rand random(1);
+  std::vector<std::pair<engines::Memory, size_t>> live(8);
+  for (int i = 0; i < 2000; ++i) {
+    auto& [memory, size] = live[random() % live.size()];
+    size = random() % (1 << 20);
+    memory = pool.Borrow(size);
+    const char* start = static_cast<char*>(memory.get());
+    for (const auto& [other, length] : live) {
+      const char* from = static_cast<char*>(other.get());
+      ASSERT_TRUE(&other == &memory || from >= start + size ||
+                  from + length <= start);
+    }
   }
-  const auto net = Build(layers, 1, {2, 3}, "DEFAULT");
-  EXPECT_EQ(engines::ForwardFused(*net, 1, 1), 0);
-  EXPECT_EQ(engines::ForwardFused(*net, 1, 2), 2);
-  EXPECT_EQ(engines::ForwardFused(*net, 1, 3), 3);
-  EXPECT_EQ(engines::BackwardFused(*net, 2, 3), 0);
-  EXPECT_EQ(engines::BackwardFused(*net, 1, 3), 3);
+  EXPECT_LE(allocated, 20 << 20);  // Of the gigabyte that was borrowed.
 }
 
 TEST(EngineChoice, CaffeIsThereWhenAskedFor) {

@@ -114,9 +114,49 @@ struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
 };
 
+// The only other streams are for capturing: they list what is launched on them.
+using cudaGraph_t = std::vector<std::function<void()>>*;
+using cudaGraphExec_t = cudaGraph_t;
+enum { cudaStreamNonBlocking, cudaStreamCaptureModeRelaxed };
+namespace emulation {
+inline int captures, replays;
+}
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
+  *stream = new std::remove_pointer_t<cudaGraph_t>;
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamBeginCapture(cudaStream_t, int) {
+  ++emulation::captures;
+  return cudaSuccess;
+}
+inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* copy,
+                                                 cudaGraph_t graph, int) {
+  *copy = new auto(*graph);
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamEndCapture(cudaStream_t stream,
+                                        cudaGraph_t* graph) {
+  return cudaGraphInstantiateWithFlags(graph, cudaGraph_t(stream), 0);
+}
+inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+  ++emulation::replays;
+  for (const auto& launch : *graph) launch();
+  return cudaSuccess;
+}
+inline void cudaGraphDestroy(void* graph) { delete cudaGraph_t(graph); }
+#define cudaGraphExecDestroy cudaGraphDestroy
+#define cudaStreamDestroy cudaGraphDestroy
+
 template <typename Kernel, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel,
                                Arguments... arguments) {
+  if (config->stream) {
+    const cudaLaunchConfig_t later{nullptr, config->gridDim, config->blockDim};
+    cudaGraph_t(config->stream)->push_back([=] {
+      cudaLaunchKernelEx(&later, kernel, arguments...);
+    });
+    return cudaSuccess;
+  }
   gridDim = config->gridDim;
   blockDim = config->blockDim;
   if (!gridDim.x || !gridDim.y || !blockDim.x || blockDim.x % 32) {

@@ -4,19 +4,33 @@
 #include <cmath>
 #include <random>
 
-#include "../../src/caffe/engines/cpu_device.cpp"
+#include "../../src/caffe/engines/cpu/channels.cpp"
+#include "../../src/caffe/engines/cpu/copies.cpp"
+#include "../../src/caffe/engines/cpu/pooling.cpp"
 #include "../../src/caffe/engines/gpu/gpu_device.cu"
+#include "../../src/caffe/engines/gpu/queue.cpp"
+#include "../../src/caffe/engines/memory.cpp"
+#include "../../src/caffe/engines/pool.cpp"
 
-namespace caffe::engines {
+namespace caffe {
+
+void ClaimMemory(size_t, bool) {}
+
+namespace engines {
 
 // The convolutions are the libraries' work, and take no part here.
 std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape&) { return {}; }
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape&) { return {}; }
+std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape&, Device&,
+                                              GpuQueue&) {
+  return {};
+}
+bool CpuDevice::has_bfloat() const { return true; }
+bool CardHasBfloat() { return true; }
 
-void* GpuScratch(size_t size) {
-  static std::vector<float> buffer;
-  buffer.assign(size / sizeof(float), NAN);
-  return buffer.data();
+Memory AllocateOnCard(size_t size) {
+  char* block;
+  cudaMalloc(&block, size);
+  return {block, cudaFree};
 }
 
 namespace {
@@ -30,70 +44,158 @@ Values Draw(std::minstd_rand& random, int count, float mean = 0) {
   return values;
 }
 
-/// `work` takes a device and returns its results.
+/// `work` takes a device and returns its results, once it has submitted them.
 template <typename Work>
-void ExpectSameOnBoth(const Work& work) {
-  const std::vector<Values> expected = work(CpuDevice());
+void ExpectSameOnBoth(Type type, const Work& work) {
+  CpuDevice cpu(AllocateOnCard);
+  const std::vector<Values> expected = work(cpu);
+  const float tolerance = type == Type::kFloat ? 1e-4 : 1e-2;
   for (const bool backwards : {false, true}) {
     emulation::backwards = backwards;
-    const std::vector<Values> found = work(GpuDevice());
+    const std::vector<Values> found = work(*MakeGpuDevice(backwards));
     for (size_t k = 0; k < expected.size(); ++k) {
       for (size_t i = 0; i < expected[k].size(); ++i) {
         ASSERT_NEAR(found[k][i], expected[k][i],
-                    1e-4 * (1 + std::abs(expected[k][i])))
+                    tolerance * (1 + std::abs(expected[k][i])))
             << "result " << k << ", value " << i;
       }
     }
   }
 }
 
-TEST(EmulatedEngines, BatchNormScaleAndReLU) {
-  // Part of a block, several blocks for a channel, and many channels.
-  for (const ChannelLayout layout :
-       {ChannelLayout{7, 3, 1}, {5, 2, 701}, {2, 260, 3}}) {
-    for (int form = 0; form < (layout.channels < 100 ? 4 : 1); ++form) {
-      const bool measured = form % 2 == 0, tail = form < 2;
-      SCOPED_TRACE(testing::Message()
-                   << layout.channels << " channels, form " << form);
-      ExpectSameOnBoth([&](const Device& device) -> std::vector<Values> {
-        std::minstd_rand random(1);
-        const int count = layout.count(), c = layout.channels;
-        Values x = Draw(random, count, 2), dy = Draw(random, count, 0.2),
-               z(count);
-        Values mean(c), variance(c), weight{1.5};
-        Values means = Draw(random, c, 3), variances = Draw(random, c, 2);
-        Values scale = Draw(random, c), bias = Draw(random, c);
-        Values scale_diff = Draw(random, c), bias_diff = Draw(random, c);
-        if (measured) {
-          device.Measure(layout, x.data(), mean.data(), variance.data(),
-                         {means.data(), variances.data(), weight.data(), 0.9});
-        } else {
-          device.Average(c, means.data(), weight.data(), mean.data());
-          device.Average(c, variances.data(), weight.data(), variance.data());
-        }
-        ChannelMap map{mean.data(), variance.data(), 0.01};
-        ChannelDiffs diffs{dy.data()};
-        if (tail) {
-          map = {mean.data(),  variance.data(), 0.01,
-                 scale.data(), bias.data(),     0.25};
-          diffs = {dy.data(), scale_diff.data(), bias_diff.data()};
-        }
-        // A convolution's bias gradient.
-        device.MapBackward(layout, {}, false, nullptr, dy.data(),
-                           {nullptr, nullptr, bias_diff.data()});
-        device.Map(layout, map, x.data(), z.data(), x.data());
-        device.MapBackward(layout, map, measured,
-                           measured || tail ? z.data() : nullptr, dy.data(),
-                           diffs);
-        return {x,      z,     dy,        mean,       variance,
-                weight, means, variances, scale_diff, bias_diff};
-      });
-    }
+/// Images in Caffe's form, and their copy in the form that a kernel takes.
+struct Images {
+  Images(Device& device, Values start, Transposition shape)
+      : device(device),
+        values(std::move(start)),
+        shape(shape),
+        own(device.pool.Borrow(values.size() * sizeof(float))) {
+    device.Transpose(shape, values.data(), get());
+  }
+
+  void* get() const { return own.get(); }
+  Values Fetch() {
+    device.Transpose(
+        {shape.matrices, shape.columns, shape.rows, shape.to, shape.from},
+        get(), values.data());
+    device.Submit();
+    return values;
+  }
+
+  Device& device;
+  Values values;
+  Transposition shape;
+  Memory own;
+};
+
+TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
+  // Part of a block, several blocks for a channel, many channels, and one.
+  const ChannelLayout layouts[] = {
+      {7, 3, 1}, {3, 2, 701}, {2, 35, 3}, {3, 1, 9}};
+  for (int form = 0; form < 16; ++form) {
+    const ChannelLayout in_caffe = layouts[form / 4];
+    const bool measured = form % 2 == 0, tail = form % 4 < 2;
+    const Type type = form % 3 == 2 ? Type::kBfloat : Type::kFloat;
+    SCOPED_TRACE(testing::Message() << "form " << form);
+    ExpectSameOnBoth(type, [&](Device& device) -> std::vector<Values> {
+      std::minstd_rand random(1);
+      const int count = in_caffe.count(), c = in_caffe.channels;
+      ChannelLayout layout = in_caffe;
+      layout.type = type;
+      Transposition shape{1, 1, count, Type::kFloat, type};
+      if (device.channels_last()) {
+        shape = {layout.outer, c, layout.inner, Type::kFloat, type};
+        layout.outer *= std::exchange(layout.inner, 1);
+      }
+      Images x(device, Draw(random, count, 2), shape);
+      Images dy(device, Draw(random, count, 0.2), shape);
+      Images y(device, Draw(random, count), shape);
+      Values mean(c), variance(c), weight{1.5};
+      Values means = Draw(random, c, 3), variances = Draw(random, c, 2);
+      Values scale = Draw(random, c), bias = Draw(random, c);
+      Values slopes = Draw(random, c), sums = Draw(random, 3 * c);
+      if (measured) {
+        device.Measure(layout, x.get(), mean.data(), variance.data(),
+                       {means.data(), variances.data(), weight.data(), 0.9});
+      } else {
+        device.Recall(c, means.data(), variances.data(), weight.data(),
+                      mean.data(), variance.data());
+      }
+      ChannelMap map{mean.data(), variance.data()};
+      map.eps = 0.01;
+      ChannelDiffs diffs{dy.get()};
+      if (tail) {
+        map.scale = scale.data();
+        map.bias = bias.data();
+        map.slopes = slopes.data();
+        diffs = {dy.get(), &sums[0], &sums[c], &sums[2 * c]};
+      }
+      // A convolution's bias gradient.
+      device.MapBackward(layout, {}, false, dy.get(), dy.get(),
+                         {nullptr, nullptr, &sums[c]});
+      device.Map(layout, map, x.get(), tail ? y.get() : nullptr, y.get());
+      device.MapBackward(layout, map, measured, x.get(), dy.get(), diffs);
+      return {y.Fetch(), dy.Fetch(), mean,      variance,
+              weight,    means,      variances, sums};
+    });
   }
 }
 
+TEST(EmulatedEngines, PoolingAndCopyingRows) {
+  // The second axis ends in a window that lies wholly outside.
+  const PoolAxis rows{7, 4, 3, 2, 1}, columns{6, 3, 2, 3, 0};
+  for (int form = 0; form < 4; ++form) {
+    const Type type = form < 2 ? Type::kFloat : Type::kBfloat;
+    const PoolShape s{PoolShape::Kind(form % 2), 2, 35, rows, columns, type};
+    ExpectSameOnBoth(type, [&](Device& device) -> std::vector<Values> {
+      std::minstd_rand random(1);
+      const auto images = [&](int pixels) {
+        return Images(device, Draw(random, 2 * 35 * pixels),
+                      {2, 35, pixels, Type::kFloat, type});
+      };
+      Images x = images(42), y = images(12), dy = images(12), dx = images(42);
+      std::vector<Winner> winners(2 * 35 * 12);
+      device.Reduce(s, x.get(), y.get(), winners.data());
+      device.ReduceBackward(s, dy.get(), winners.data(), dx.get());
+      device.CopyRows(type, 20, 9, y.get(), 11, x.get(), 35);
+      return {x.Fetch(), y.Fetch(), dx.Fetch()};
+    });
+  }
+}
+
+TEST(EmulatedEngines, FiltersReturnToCaffesOrderAndAddUp) {
+  Values from{1, 2, 3, 4, 5, 6}, to(6, 10);
+  MakeGpuDevice(false)->Transpose({1, 2, 3, Type::kFloat, Type::kFloat, true},
+                                  from.data(), to.data());
+  EXPECT_EQ(to, (Values{11, 14, 12, 15, 13, 16}));
+}
+
+TEST(EmulatedEngines, OnlyTheSameWorkIsReplayed) {
+  const auto device = MakeGpuDevice(true);
+  Values total{0}, one{1}, two{2};
+  const auto add = [&](const Values& term) {
+    for (int i = 0; i < 5; ++i) {
+      device->Map({1, 1, 1}, {}, total.data(), term.data(), total.data());
+    }
+  };
+  emulation::captures = emulation::replays = 0;
+  for (const Values* term : {&one, &one, &two, &one}) {
+    const float before = total[0];
+    add(*term);
+    EXPECT_EQ(total[0], before);
+    device->Submit();
+    EXPECT_EQ(total[0], before + 5 * (*term)[0]);
+  }
+  EXPECT_EQ(emulation::captures, 1);
+  EXPECT_EQ(emulation::replays, 2);
+  add(one);
+  device->Discard();
+  device->Submit();
+  EXPECT_EQ(total[0], 25);
+}
+
 TEST(EmulatedEngines, SgdOverMoreParametersThanOneLaunchTakes) {
-  ExpectSameOnBoth([](const Device& device) {
+  ExpectSameOnBoth(Type::kFloat, [](Device& device) {
     std::minstd_rand random(1);
     std::vector<Values> arrays(3 * 66);
     std::vector<SgdUpdate> updates;
@@ -104,10 +206,12 @@ TEST(EmulatedEngines, SgdOverMoreParametersThanOneLaunchTakes) {
                          arrays[3 * i + 2].data(), count, 0.9, 0.1, 0.5,
                          i % 2 * 0.1f});
     }
-    device.Update(updates);
+    dynamic_cast<CpuDevice*>(&device) ? UpdateOnCpu(updates)
+                                      : UpdateOnGpu(updates);
     return arrays;
   });
 }
 
 }  // namespace
-}  // namespace caffe::engines
+}  // namespace engines
+}  // namespace caffe

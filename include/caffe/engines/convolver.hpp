@@ -1,19 +1,33 @@
 #ifndef CAFFE_ENGINES_CONVOLVER_HPP_
 #define CAFFE_ENGINES_CONVOLVER_HPP_
 
+#include <any>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <tuple>
+#include <vector>
+
+#include "caffe/engines/memory.hpp"
+#include "caffe/engines/values.hpp"
 
 namespace caffe::engines {
 
-/// A 2-D convolution. Pairs are (height, width); channels count all groups.
-struct ConvShape {
-  using Pair = std::array<int, 2>;
+using Pair = std::array<int, 2>;  ///< Height and width.
 
+/// A 2-D convolution, y = w * x + bias. Channels count all groups.
+struct ConvShape {
   int images, groups, in_channels, out_channels;
   Pair in, out, kernel, stride, pad, dilation;
+  Type type = Type::kFloat;  ///< Of x and y. The weights are floats.
+  bool bias = false;
+
+  /// For inference on the CPU: the weights are given once, to Pack.
+  bool packed = false;
+  /// Only if packed: y's old values are added, and then a ReLU is applied.
+  bool adds = false;
+  float slope = 1;
 
   int64_t in_image() const { return int64_t{in_channels} * in[0] * in[1]; }
   int64_t out_image() const { return int64_t{out_channels} * out[0] * out[1]; }
@@ -22,22 +36,57 @@ struct ConvShape {
   }
   auto key() const {
     return std::tie(images, groups, in_channels, out_channels, in, out, kernel,
-                    stride, pad, dilation);
+                    stride, pad, dilation, type, bias, packed, adds, slope);
   }
 };
 
-/// One way to compute a convolution of one shape, on arrays in Caffe's layout.
+/// A convolution's weights, in each layout that a convolver has asked for. A
+/// new batch size then seldom costs another packing.
+class PackedWeights {
+ public:
+  explicit PackedWeights(std::function<std::vector<float>()> weights)
+      : weights_(std::move(weights)) {}
+
+  /// For a new layout, calls pack(Caffe's weights, `size` bytes of room).
+  template <typename Layout, typename Pack>
+  float* In(const Layout& layout, size_t size, const Pack& pack) {
+    for (const Entry& entry : entries_) {
+      const Layout* known = std::any_cast<Layout>(&entry.layout);
+      if (known && *known == layout) return entry.values;
+    }
+    Scratch room;
+    float* values = room.Arrays({size})[0];
+    pack(weights_().data(), values);
+    entries_.push_back({layout, std::move(room), values});
+    return values;
+  }
+
+ private:
+  struct Entry {
+    std::any layout;
+    Scratch room;
+    float* values;
+  };
+
+  std::function<std::vector<float>()> weights_;
+  std::vector<Entry> entries_;
+};
+
+/// One way to compute a convolution of one shape. Images are in the device's
+/// layout, and weights in Caffe's.
 class Convolver {
  public:
   virtual ~Convolver() = default;
 
-  /// y = w * x + bias. `bias` may be null.
-  virtual void Forward(const float* x, const float* w, const float* bias,
-                       float* y) = 0;
+  /// For a packed shape, whose Forward then ignores `w`.
+  virtual void Pack(PackedWeights& weights) {}
+
+  virtual void Forward(const void* x, const float* w, const float* bias,
+                       void* y) = 0;
 
   /// Overwrites dx and adds to dw. Either may be null.
-  virtual void Backward(const float* x, const float* w, const float* dy,
-                        float* dx, float* dw) = 0;
+  virtual void Backward(const void* x, const float* w, const void* dy, void* dx,
+                        float* dw) = 0;
 };
 
 /// The convolver that should be fastest for this shape on the CPU.
@@ -51,7 +100,7 @@ std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);
 double WinogradSpeedup(const ConvShape& shape);
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape);
 
-/// A matrix product for each image, for 1 x 1 kernels.
+/// Matrix products on Caffe's own weights, for 1 x 1 kernels in training.
 std::unique_ptr<Convolver> MakePointwiseConvolver(const ConvShape& shape);
 
 using ConvolverMaker = std::unique_ptr<Convolver> (*)(const ConvShape&);

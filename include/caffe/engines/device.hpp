@@ -1,51 +1,198 @@
 // The work that the engines do on either device, behind one interface, so that
-// the layers that call it are written once.
+// the plan and its operations are written once. Nothing here knows of Caffe.
 
 #ifndef CAFFE_ENGINES_DEVICE_HPP_
 #define CAFFE_ENGINES_DEVICE_HPP_
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "caffe/engines/convolver.hpp"
+#include "caffe/engines/pool.hpp"
 
 namespace caffe::engines {
 
-/// An array of shape (outer, channels, inner).
+/// An array of shape (outer, channels, inner). With the channels last, as they
+/// always are on the CPU, inner is 1.
 struct ChannelLayout {
   int outer, channels, inner;
+  Type type = Type::kFloat;
 
   int64_t per_channel() const { return int64_t{outer} * inner; }
   int64_t count() const { return per_channel() * channels; }
 };
 
-/// BatchNorm, Scale and ReLU as one function of each value, by channel:
+/// BatchNorm, Scale, a sum and a rectifier as one function of each value:
 ///
-///     z = (x - mean) / sqrt(variance + eps)
-///     v = scale z + bias
+///     v = scale (x - mean) / sqrt(variance + eps) + bias + addend
 ///     y = v > 0 ? v : slope v
 ///
-/// A null array leaves its step out, as does a slope of 1.
+/// The arrays go by channel. A null one leaves its step out.
 struct ChannelMap {
   const float *mean = nullptr, *variance = nullptr;
-  float eps = 0;
   const float *scale = nullptr, *bias = nullptr;
-  float slope = 1;
+  const float* slopes = nullptr;  ///< In place of `slope`.
+  float slope = 1, eps = 0;
 };
+
+/// One channel of a ChannelMap: v = gain (x - mean) + bias.
+struct Coefficients {
+  CAFFE_HOST_DEVICE CAFFE_INLINE Coefficients(const ChannelMap& map, int c)
+      : mean(map.mean ? map.mean[c] : 0),
+        inverse_deviation(map.variance ? 1 / sqrtf(map.variance[c] + map.eps)
+                                       : 1),
+        gain((map.scale ? map.scale[c] : 1) * inverse_deviation),
+        bias(map.bias ? map.bias[c] : 0),
+        slope(map.slopes ? map.slopes[c] : map.slope) {}
+
+  float mean, inverse_deviation, gain, bias, slope;
+};
+
+/// ReLU as Caffe writes it, so that a NaN passes through.
+CAFFE_HOST_DEVICE CAFFE_INLINE float Rectified(float v, float slope) {
+  return (v < 0 ? 0 : v) + slope * (v > 0 ? 0 : v);
+}
+
+/// The gradient at v.
+CAFFE_HOST_DEVICE CAFFE_INLINE float Gated(float dy, float v, float slope) {
+  return v > 0 ? dy : dy * slope;
+}
 
 /// Where a ChannelMap's gradients go. Each may be null.
 struct ChannelDiffs {
-  float* x = nullptr;                       ///< Overwritten.
-  float *scale = nullptr, *bias = nullptr;  ///< Added to.
+  void* x = nullptr;  ///< Overwritten. The others are added to.
+  float *scale = nullptr, *bias = nullptr, *slopes = nullptr;
 };
 
 /// BatchNorm's blobs: decayed sums of its statistics, and their total weight.
 struct StoredStatistics {
-  float *mean, *variance, *weight;
-  float decay;
+  float *mean = nullptr, *variance = nullptr, *weight = nullptr;
+  double decay = 0;
+
+  /// Adds a batch of n values, unless the arrays are null.
+  CAFFE_HOST_DEVICE void Add(int c, double n, double average,
+                             double scatter) const {
+    if (!mean) return;
+    mean[c] = decay * mean[c] + average;
+    variance[c] = decay * variance[c] + scatter / (n > 1 ? n - 1 : 1);
+    if (c == 0) *weight = decay * *weight + 1;
+  }
 };
+
+struct Range {
+  int begin, end;
+};
+
+/// How a pooling window moves along one axis.
+struct PoolAxis {
+  int in, out, kernel, stride, pad;
+
+  CAFFE_HOST_DEVICE int Corner(int output) const {
+    return output * stride - pad;
+  }
+  /// May be empty, where the stride is above the kernel.
+  CAFFE_HOST_DEVICE Range Inputs(int output) const {
+    const int begin = Corner(output), end = begin + kernel;
+    return {begin > 0 ? begin : 0, end < in ? end : in};
+  }
+  CAFFE_HOST_DEVICE Range Outputs(int input) const {
+    const int at = input + pad, end = at / stride + 1;
+    return {at < kernel ? 0 : (at - kernel) / stride + 1,
+            end < out ? end : out};
+  }
+  /// Caffe's average counts the padding too.
+  CAFFE_HOST_DEVICE int Divisor(int output) const {
+    const int left = in + pad - Corner(output);
+    return left < 1 ? 1 : left < kernel ? left : kernel;
+  }
+};
+
+/// A maximum's place in its window. Of equal values the first wins.
+using Winner = uint16_t;
+constexpr int kNoWinner = UINT16_MAX;
+
+/// Pooling, with the channels last.
+struct PoolShape {
+  enum Kind { kMaximum, kAverage } kind;
+  int images, channels;
+  PoolAxis rows, columns;
+  Type type;
+
+  /// The place of input (h, w) in the window of output (i, j).
+  CAFFE_HOST_DEVICE int Place(int i, int j, int h, int w) const {
+    return (h - rows.Corner(i)) * columns.kernel + w - columns.Corner(j);
+  }
+  CAFFE_HOST_DEVICE float Share(int i, int j) const {
+    return 1.f / (rows.Divisor(i) * columns.Divisor(j));
+  }
+};
+
+/// A run of dense matrices, each to be transposed. With one row, that is a
+/// copy.
+struct Transposition {
+  int matrices, rows, columns;
+  Type from, to;
+  int adds = false;  ///< To what is there. Only on a GPU.
+};
+
+/// All pointers are to this device's memory. Sums have a fixed order.
+class Device {
+ public:
+  explicit Device(std::function<Memory(size_t)> allocate)
+      : pool(std::move(allocate)) {}
+  virtual ~Device() = default;
+
+  /// Otherwise images are in Caffe's layout, and there is no pooling.
+  virtual bool channels_last() const { return true; }
+  virtual bool has_bfloat() const = 0;
+
+  /// A device may hold work back until Submit. Discard drops that work.
+  virtual void Submit() {}
+  virtual void Discard() {}
+
+  virtual std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) = 0;
+
+  virtual void Transpose(Transposition shape, const void* from, void* to) = 0;
+
+  /// Copies `width` values of each row. Pitches are in values too.
+  virtual void CopyRows(Type type, int rows, int width, const void* from,
+                        int from_pitch, void* to, int to_pitch) = 0;
+
+  /// Writes the batch's mean and variance, and adds them to the stored ones.
+  virtual void Measure(ChannelLayout layout, const void* x, float* mean,
+                       float* variance, StoredStatistics stored) = 0;
+
+  /// Writes the stored mean and variance, or zeros if they have no weight.
+  virtual void Recall(int channels, const float* means, const float* variances,
+                      const float* weight, float* mean, float* variance) = 0;
+
+  /// `addend` may be null, and y may be either input.
+  virtual void Map(ChannelLayout layout, const ChannelMap& map, const void* x,
+                   const void* addend, void* y) = 0;
+
+  /// For a map with no addend. With `measured`, the mean and variance are
+  /// functions of x. `diffs.x` may be dy.
+  virtual void MapBackward(ChannelLayout layout, const ChannelMap& map,
+                           bool measured, const void* x, const void* dy,
+                           ChannelDiffs diffs) = 0;
+
+  /// An empty window gives 0. `winners`, shaped as y, may be null.
+  virtual void Reduce(const PoolShape& shape, const void* x, void* y,
+                      Winner* winners) = 0;
+  virtual void ReduceBackward(const PoolShape& shape, const void* dy,
+                              const Winner* winners, void* dx) = 0;
+
+  Pool pool;
+};
+
+std::unique_ptr<Device> MakeCpuDevice();
+
+/// In GPU builds. With `graphs`, the channels are last and the work is replayed
+/// as CUDA graphs.
+std::unique_ptr<Device> MakeGpuDevice(bool graphs);
 
 /// One parameter's step:
 ///
@@ -56,46 +203,19 @@ struct SgdUpdate {
   float *data, *diff, *history;
   int count;
   float momentum, rate, diff_scale, decay;
+
+  CAFFE_HOST_DEVICE CAFFE_INLINE void Apply(int64_t i) const {
+    // Without decay an infinite weight, such as a mask's, must stay out of it.
+    const float pull = decay != 0 ? decay * data[i] : 0;
+    const float step =
+        momentum * history[i] + rate * (diff_scale * diff[i] + pull);
+    history[i] = diff[i] = step;
+    data[i] -= step;
+  }
 };
 
-/// All pointers are to this device's memory. Sums have a fixed order.
-class Device {
- public:
-  virtual ~Device() = default;
-
-  virtual std::unique_ptr<Convolver> MakeConvolver(
-      const ConvShape& shape) const = 0;
-
-  /// Writes the batch's mean and variance, and adds them to the stored ones.
-  virtual void Measure(ChannelLayout layout, const float* x, float* mean,
-                       float* variance, StoredStatistics stored) const = 0;
-
-  /// mean = sum / weight, or 0 if the weight is 0.
-  virtual void Average(int count, const float* sum, const float* weight,
-                       float* mean) const = 0;
-
-  /// Writes y, which may be x, and z unless that is null.
-  virtual void Map(ChannelLayout layout, const ChannelMap& map, const float* x,
-                   float* z, float* y) const = 0;
-
-  /// With `measured`, the mean and variance are functions of x. `z` may be null
-  /// where no result depends on it. `diffs.x` may be dy.
-  virtual void MapBackward(ChannelLayout layout, const ChannelMap& map,
-                           bool measured, const float* z, const float* dy,
-                           ChannelDiffs diffs) const = 0;
-
-  virtual void Update(const std::vector<SgdUpdate>& updates) const = 0;
-};
-
-const Device& CpuDevice();
-
-// The rest is in GPU builds only.
-const Device& GpuDevice();
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape& shape);
-
-/// Memory on the current card that all this thread's layers share. It is good
-/// until the next call.
-void* GpuScratch(size_t size);
+void UpdateOnCpu(const std::vector<SgdUpdate>& updates);
+void UpdateOnGpu(const std::vector<SgdUpdate>& updates);
 
 }  // namespace caffe::engines
 

@@ -7,98 +7,70 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "caffe/engines/memory.hpp"
+#include "caffe/engines/values.hpp"
 
 namespace caffe::engines {
 
 using dnnl::memory;
 using Tag = memory::format_tag;
 
-inline const dnnl::engine& Cpu() {
-  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
-  return engine;
+const dnnl::engine& Cpu();
+
+inline bool CpuHas(dnnl::cpu_isa instructions) {
+  const int bits = static_cast<int>(instructions);
+  return (static_cast<int>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
-inline void Run(const dnnl::primitive& primitive,
-                const std::unordered_map<int, memory>& arguments) {
-  thread_local dnnl::stream stream(Cpu());
-  primitive.execute(stream, arguments);
-  stream.wait();
+inline memory::data_type DataType(Type type) {
+  return type == Type::kFloat ? memory::data_type::f32
+                              : memory::data_type::bf16;
 }
 
-inline memory::desc Floats(const memory::dims& dims, Tag tag) {
-  return {dims, memory::data_type::f32, tag};
+inline memory View(const memory::desc& desc, const void* data) {
+  return {desc, Cpu(), const_cast<void*>(data)};
 }
 
-inline memory View(const memory::desc& desc, const float* data) {
-  return {desc, Cpu(), const_cast<float*>(data)};
-}
+/// A primitive that borrows its scratchpad from the thread that runs it.
+class Primitive {
+ public:
+  Primitive() = default;
+  explicit Primitive(const dnnl::primitive_desc_base& desc)
+      : primitive_(desc.get()), scratchpad_(desc.scratchpad_desc()) {}
+  void operator()(std::unordered_map<int, memory> arguments) const;
 
-/// With `add`, a primitive adds to its output.
-inline dnnl::primitive_attr Attributes(bool add) {
-  dnnl::primitive_attr attributes;
-  dnnl::post_ops after;
-  if (add) after.append_sum();
-  attributes.set_post_ops(after);
-  return attributes;
-}
+ private:
+  dnnl::primitive primitive_;
+  memory::desc scratchpad_;
+};
+
+/// With `add`, a primitive adds to its output. A ReLU of this slope follows.
+dnnl::primitive_attr Attributes(bool add = false, float slope = 1);
 
 /// Describes a primitive. `hint` holds the forward pass, for a backward one.
-template <typename Primitive, typename... Hint, typename... Arguments>
-typename Primitive::primitive_desc Describe(dnnl::primitive_attr attributes,
-                                            const std::tuple<Hint...>& hint,
-                                            const Arguments&... arguments) {
-  // The caller lends a scratchpad, or each primitive would keep its own.
-  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+template <typename Kind, typename... Hint, typename... Arguments>
+typename Kind::primitive_desc Describe(const dnnl::primitive_attr& attributes,
+                                       const std::tuple<Hint...>& hint,
+                                       const Arguments&... arguments) {
 #if DNNL_VERSION_MAJOR >= 3
   return {Cpu(), arguments..., std::get<Hint>(hint)..., attributes};
 #else
-  return {typename Primitive::desc(arguments...), attributes, Cpu(),
+  return {typename Kind::desc(arguments...), attributes, Cpu(),
           std::get<Hint>(hint)...};
 #endif
 }
 
-/// A row-major matrix. Its rows are `stride` apart, or dense.
-inline memory::desc Matrix(int rows, int columns, int stride = 0) {
-  return {{rows, columns},
-          memory::data_type::f32,
-          memory::dims{stride ? stride : columns, 1}};
-}
+/// A row-major matrix whose rows are `pitch` apart, or the transpose of one.
+struct Matrix {
+  const void* values;
+  int64_t rows, columns, pitch;
+  Type type = Type::kFloat;
+  bool transposed = false;
 
-inline memory::desc Transposed(const memory::desc& matrix) {
-  return matrix.permute_axes({1, 0});
-}
-
-/// The matrix product c = a b, or c += a b.
-class Product {
- public:
-  Product(const memory::desc& a, const memory::desc& b, const memory::desc& c,
-          bool add) {
-    const auto desc =
-        Describe<dnnl::matmul>(Attributes(add), std::tuple(), a, b, c);
-    primitive_ = dnnl::matmul(desc);
-    scratch_size_ = desc.scratchpad_desc().get_size();
-    arguments_ = {{DNNL_ARG_SRC, View(desc.src_desc(), nullptr)},
-                  {DNNL_ARG_WEIGHTS, View(desc.weights_desc(), nullptr)},
-                  {DNNL_ARG_DST, View(desc.dst_desc(), nullptr)},
-                  {DNNL_ARG_SCRATCHPAD, View(desc.scratchpad_desc(), nullptr)}};
-  }
-
-  void operator()(const float* a, const float* b, float* c) {
-    thread_local Scratch scratch;
-    arguments_[DNNL_ARG_SRC].set_data_handle(const_cast<float*>(a));
-    arguments_[DNNL_ARG_WEIGHTS].set_data_handle(const_cast<float*>(b));
-    arguments_[DNNL_ARG_DST].set_data_handle(c);
-    arguments_[DNNL_ARG_SCRATCHPAD].set_data_handle(
-        scratch.Arrays({scratch_size_})[0]);
-    Run(primitive_, arguments_);
-  }
-
- private:
-  dnnl::matmul primitive_;
-  size_t scratch_size_;
-  std::unordered_map<int, memory> arguments_;
+  Matrix t() const { return {values, columns, rows, pitch, type, !transposed}; }
 };
+
+/// c = a b, or c += a b.
+void Multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 
 }  // namespace caffe::engines
 

@@ -11,11 +11,13 @@ namespace caffe::engines {
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/// Fewer values do not repay waking the threads.
+constexpr int64_t kWorthThreads = 1 << 15;
+
 /// Calls body(i) for each i below `tasks`, on OpenMP's threads if the `values`
-/// touched in all are enough to repay waking them. `body` must not throw.
+/// touched in all are enough. `body` must not throw.
 template <typename Body>
 void ParallelFor(int64_t tasks, int64_t values, const Body& body) {
-  constexpr int64_t kWorthThreads = 1 << 15;
 #pragma omp parallel for schedule(static) if (values >= kWorthThreads)
   for (int64_t i = 0; i < tasks; ++i) body(i);
 }

@@ -7,60 +7,56 @@
 #ifndef CAFFE_ENGINES_WINOGRAD_TRANSFORM_HPP_
 #define CAFFE_ENGINES_WINOGRAD_TRANSFORM_HPP_
 
-#include <array>
-#include <cstddef>
 #include <cstdint>
 
-#include "caffe/engines/canvas.hpp"
+#include "caffe/engines/convolver.hpp"
+#include "caffe/engines/device.hpp"
 
-namespace caffe::engines {
+namespace caffe::engines::winograd {
 
-class WinogradTransform {
- public:
-  enum Role { kInput, kFilter, kOutput };
-  using Pair = std::array<int, 2>;
+constexpr int kStep = 4;    ///< Outputs along a tile's side.
+constexpr int kLanes = 16;  ///< Channels come in multiples of this.
 
-  static constexpr int kStep = 4;  ///< Outputs along a tile's side.
+constexpr int Side(int kernel) { return kernel + kStep - 1; }
 
-  /// For images of shape (channels, size), padded and cut into `tiles` windows.
-  /// `kernel` is 3 or 5. Filters are images of one tile.
-  WinogradTransform(Role role, int kernel, int channels, Pair size, Pair pad,
-                    Pair tiles);
+enum Role { kInput, kFilter, kOutput };
 
-  int points() const;
-  /// The floats from one row of a point's matrix to the next: whole blocks.
-  int row() const { return geometry_.row; }
-  /// The floats from one point's matrix to the next, for `count` images.
-  int64_t stride(int count) const;
-  /// The bytes of the points of `count` images.
-  size_t size(int count) const {
-    return sizeof(float) * points() * stride(count);
-  }
-  /// The bytes of scratch that a call needs.
-  size_t scratch_size() const;
-
-  /// Writes the points, in the shape (point, image and tile, channel).
-  void Apply(int count, const float* images, float* points,
-             float* scratch) const;
-
-  /// The adjoint of Apply, plus a bias for each channel unless that is null.
-  /// It adds to filters and overwrites other images.
-  void Adjoint(int count, const float* points, const float* bias, float* images,
-               float* scratch) const;
-
-  struct Geometry {
-    int channels, row;
-    Pair tiles;
-    int64_t canvas_row, canvas_size;  // In floats.
-    Places places;
-  };
-
- private:
-  Role role_;
-  int kernel_;
-  Geometry geometry_;
+/// Images with the channels last, padded and cut into windows, which are
+/// numbered through the batch. A filter is an image of one tile.
+struct Tiling {
+  Role role;
+  int kernel;  ///< 3 or 5.
+  Type type;
+  int channels;
+  Pair size, pad, tiles;
 };
 
-}  // namespace caffe::engines
+/// For each point a dense matrix, with a row for each tile.
+struct Points {
+  float* values;
+  int rows, columns;
+
+  /// An odd number of cache lines, or a tile's points would share a cache set.
+  int64_t stride() const { return (int64_t{rows} * columns) | kLanes; }
+};
+
+/// What follows an output tile: see ConvShape.
+struct Finish {
+  const float* bias = nullptr;
+  bool adds = false;
+  float slope = 1;
+};
+
+/// Writes `tiles` to the rows of `points` from `row` on. It takes as many
+/// channels as `points` has columns, from where `images` points.
+void Apply(const Tiling& tiling, Range tiles, const void* images,
+           const Points& points, int row);
+
+/// The adjoint of Apply, which overwrites the images. Input windows overlap, so
+/// an image's tiles must come in order.
+void Adjoint(const Tiling& tiling, Range tiles, const Points& points,
+             const Finish& finish, void* images, int row = 0);
+
+}  // namespace caffe::engines::winograd
 
 #endif  // CAFFE_ENGINES_WINOGRAD_TRANSFORM_HPP_

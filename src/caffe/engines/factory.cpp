@@ -6,6 +6,7 @@
 #include <string>
 
 #include "caffe/engines/layers.hpp"
+#include "caffe/engines/settings.hpp"
 
 namespace caffe::engines {
 namespace {
@@ -17,20 +18,25 @@ bool AsksForCaffe(const Parameter& param) {
 
 }  // namespace
 
-bool Enabled() {
-  const char* engine = std::getenv("CAFFE_ENGINE");
-  if (!engine || !*engine || boost::iequals(engine, "DEFAULT")) return true;
-  CHECK(boost::iequals(engine, "CAFFE"))
-      << "The environment sets CAFFE_ENGINE to '" << engine
-      << "'. Set it to CAFFE for Caffe's original layers, or to DEFAULT.";
-  return false;
+Engine ChosenEngine() {
+  const char* name = std::getenv("CAFFE_ENGINE");
+  if (!name || !*name || boost::iequals(name, "DEFAULT"))
+    return Engine::kDefault;
+  if (boost::iequals(name, "GRAPH")) return Engine::kGraph;
+  REFUSE_IF(!boost::iequals(name, "CAFFE"))
+      << "The environment sets CAFFE_ENGINE to '" << name
+      << "'. Set it to DEFAULT, to CAFFE for Caffe's original layers, or to "
+         "GRAPH for CUDA graphs.";
+  return Engine::kCaffe;
 }
+
+bool Enabled() { return ChosenEngine() != Engine::kCaffe; }
 
 template <>
 shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   using boost::make_shared;
   if (!Enabled()) return nullptr;
-  const std::string& type = param.type();
+  const std::string type(param.type());
   if (type == "Convolution" && !AsksForCaffe(param.convolution_param())) {
     return make_shared<Convolution>(param);
   }
@@ -40,17 +46,12 @@ shared_ptr<Layer<float>> Create(const LayerParameter& param) {
   if (type == "Pooling" && !AsksForCaffe(param.pooling_param())) {
     return make_shared<Pooling>(param);
   }
-  if (type == "Eltwise") return make_shared<Eltwise>(param);
   if (type == "InnerProduct") return make_shared<InnerProduct>(param);
   // On a GPU, Caffe's own choice is cuDNN's softmax.
   if (type == "Softmax" && !AsksForCaffe(param.softmax_param()) &&
       Caffe::mode() == Caffe::CPU) {
     return make_shared<Softmax>(param);
   }
-  if (type == "PReLU") return make_shared<PReLU>(param);
-  if (type == "BatchNorm") return make_shared<BatchNorm>(param);
-  if (type == "Scale") return make_shared<Scale>(param);
-  if (type == "Split") return make_shared<Split>(param);
   return nullptr;
 }
 

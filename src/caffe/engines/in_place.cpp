@@ -21,8 +21,8 @@ bool RunsInPlace(const LayerParameter& layer) {
   if (layer.type() == "ReLU") return layer.relu_param().negative_slope() >= 0;
   if (layer.type() == "ELU") return layer.elu_param().alpha() >= 0;
   return IsOneOf(
-      layer, {"BatchNorm", "Bias", "Dropout", "Exp", "PReLU", "Python", "Scale",
-              "Sigmoid", "Softmax", "TanH", "Threshold"});
+      layer, {"BatchNorm", "Bias", "Dropout", "Exp", "Margin", "PReLU",
+              "Python", "Scale", "Sigmoid", "Softmax", "TanH", "Threshold"});
 }
 
 /// Whether it neither reads its top again nor shares it with another blob.
@@ -34,9 +34,10 @@ bool IsDoneWithTop(const LayerParameter& layer) {
   if (layer.type() == "Concat") return layer.bottom_size() > 1;
   if (layer.type() == "Slice") return layer.top_size() > 1;
   return layer.bottom_size() == 0 ||
-         IsOneOf(layer, {"BatchNorm", "Bias", "Convolution", "Crop",
-                         "Deconvolution", "Dropout", "Embed", "InnerProduct",
-                         "Pooling", "PReLU", "Python", "Scale"});
+         IsOneOf(layer,
+                 {"BatchNorm", "Bias", "Classifier", "Convolution", "Crop",
+                  "Deconvolution", "Dropout", "Embed", "InnerProduct", "Margin",
+                  "Pooling", "PReLU", "Python", "Scale"});
 }
 
 /// A blob's present values.

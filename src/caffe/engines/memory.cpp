@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <new>
 
+#include "caffe/util/memory_limit.hpp"
+
 namespace caffe::engines {
 namespace {
 
@@ -35,6 +37,7 @@ std::vector<float*> Scratch::Arrays(const std::vector<size_t>& sizes) {
   for (const size_t size : sizes) total += WholeLines(size);
   if (!buffer_ || capacity_ < total) {
     buffer_.reset();
+    ClaimMemory(total);
     buffer_.reset(Allocate(total));
     if (!buffer_) throw std::bad_alloc();
     capacity_ = total;

@@ -4,150 +4,346 @@
 // takes 4 times fewer multiplications than the direct sum for a 3 x 3 kernel,
 // and 6.25 times fewer for 5 x 5. The gradients follow by the chain rule, and
 // share one transform of dy.
+//
+// The threads share whichever is larger, the tiles or the filters, and take it
+// in pieces that stay in the cache. The other is transformed once, for all.
+
+#include <omp.h>
 
 #include <algorithm>
-#include <map>
-#include <utility>
+#include <vector>
 
 #include "caffe/engines/convolver.hpp"
+#include "caffe/engines/cpu_device.hpp"
 #include "caffe/engines/memory.hpp"
 #include "caffe/engines/onednn.hpp"
-#include "caffe/engines/parallel.hpp"
+#include "caffe/engines/shares.hpp"
 #include "caffe/engines/winograd_transform.hpp"
 
 namespace caffe::engines {
 namespace {
 
-using Transform = WinogradTransform;
+using winograd::kLanes;
+using winograd::Points;
+using winograd::Tiling;
 
-ConvShape::Pair TilesOf(const ConvShape& shape) {
-  return {static_cast<int>(CeilDiv(shape.out[0], Transform::kStep)),
-          static_cast<int>(CeilDiv(shape.out[1], Transform::kStep))};
+Pair TilesOf(const ConvShape& shape) {
+  return {static_cast<int>(CeilDiv(shape.out[0], winograd::kStep)),
+          static_cast<int>(CeilDiv(shape.out[1], winograd::kStep))};
+}
+
+int Length(Range range) { return range.end - range.begin; }
+
+Range ShareOf(int count, int shares, int i, int unit = 1) {
+  return {static_cast<int>(ShareStart(count / unit, shares, i)) * unit,
+          static_cast<int>(ShareStart(count / unit, shares, i + 1)) * unit};
+}
+
+/// Calls body on even pieces of the range, of about `most` things at most.
+template <typename Body>
+void InPieces(Range range, int most, int unit, const Body& body) {
+  const int pieces = CeilDiv(Length(range), most);
+  for (int i = 0; i < pieces; ++i) {
+    const Range piece = ShareOf(Length(range), pieces, i, unit);
+    body(Range{range.begin + piece.begin, range.begin + piece.end});
+  }
 }
 
 class WinogradConvolver : public Convolver {
  public:
   explicit WinogradConvolver(const ConvShape& s)
-      : shape_(s),
-        x_(Transform::kInput, s.kernel[0], s.in_channels, s.in, s.pad,
-           TilesOf(s)),
-        w_(Transform::kFilter, s.kernel[0], s.in_channels, s.kernel, {0, 0},
-           {1, 1}),
-        y_(Transform::kOutput, s.kernel[0], s.out_channels, s.out, {0, 0},
-           TilesOf(s)) {
-    // A chunk's points should stay in the cache, yet outweigh the filters,
-    // which each chunk reads again.
-    constexpr size_t kCacheBytes = 4 << 20;
-    const size_t bytes = std::max(kCacheBytes, 2 * w_.size(s.out_channels));
-    const int fit = std::max<size_t>(1, bytes / (x_.size(1) + y_.size(1)));
-    chunk_ = CeilDiv(s.images, CeilDiv(s.images, fit));
+      : s_(s),
+        x_{winograd::kInput, s.kernel[0], s.type, s.in_channels, s.in, s.pad,
+           TilesOf(s)},
+        y_{winograd::kOutput, s.kernel[0], s.type,
+           s.out_channels,    s.out,       {0, 0},
+           TilesOf(s)},
+        taps_(s.kernel[0] * s.kernel[1]),
+        points_(winograd::Side(s.kernel[0]) * winograd::Side(s.kernel[0])),
+        tiles_(s.images * TilesOf(s)[0] * TilesOf(s)[1]),
+        threads_(omp_get_max_threads()) {
+    const int channels = std::min(s.in_channels, s.out_channels);
+    by_filters_ = tiles_ <= std::min(threads_ * channels, 1024) &&
+                  channels >= threads_ * kLanes;
+    constexpr int kCacheBytes = 2 << 20;
+    chunk_ = std::max<int>(kCacheBytes / (sizeof(float) * points_ *
+                                          (s.in_channels + s.out_channels)),
+                           64);
   }
 
-  void Forward(const float* x, const float* w, const float* bias,
-               float* y) override {
-    const Buffers b = Prepare(false);
-    w_.Apply(shape_.out_channels, w, b.w, b.canvas);
-    for (int64_t i = 0; i < shape_.images; i += chunk_) {
-      const int count = std::min<int>(chunk_, shape_.images - i);
-      x_.Apply(count, x + i * shape_.in_image(), b.x, b.canvas);
-      Multiply(kY, count, b);
-      y_.Adjoint(count, b.y, bias, y + i * shape_.out_image(), b.canvas);
+  void Pack(PackedWeights& weights) override {
+    const int in = s_.in_channels, out = s_.out_channels;
+    const auto pack = [&](const float* w, float* room) {
+      packed_ = room;
+      ForEachShare(threads_, [&](int i) {
+        if (!by_filters_) {
+          return ForwardFilters(w, ShareOf(in, threads_, i), {0, out},
+                                Packed({0, out}));
+        }
+        ForEachBlock(out, i, [&](Range block) {
+          ForwardFilters(w, {0, in}, block, Packed(block));
+        });
+      });
+    };
+    packed_ = weights.In(by_filters_ ? threads_ : 0,
+                         sizeof(float) * PackedAt(out), pack);
+  }
+
+  void Forward(const void* x, const float* w, const float* bias,
+               void* y) override {
+    const int in = s_.in_channels, out = s_.out_channels;
+    const auto convolve = [&](Range tiles, Range block, const Points& inputs,
+                              const Points& filters, const Points& outputs) {
+      Products(inputs, false, filters, outputs, false);
+      Adjoint(y_, tiles, outputs,
+              {bias ? bias + block.begin : nullptr, s_.adds, s_.slope},
+              At(y, s_.type, block.begin));
+    };
+    if (by_filters_) {
+      const Points inputs = ApplyToAll(x_, x);
+      return ForEachShare(threads_, [&](int i) {
+        ForEachBlock(out, i, [&](Range block) {
+          const int size = Length(block);
+          auto [outputs, filters] =
+              Room(Own(), {{tiles_, size}, {s_.packed ? 0 : in, size}});
+          if (s_.packed) {
+            filters = Packed(block);
+          } else {
+            ForwardFilters(w, {0, in}, block, filters);
+          }
+          convolve({0, tiles_}, block, inputs, filters, outputs);
+        });
+      });
     }
+    const Points filters =
+        s_.packed ? Packed({0, out}) : Room(Shared(), {{in, out}})[0];
+    if (!s_.packed) {
+      ForEachShare(threads_, [&](int i) {
+        ForwardFilters(w, ShareOf(in, threads_, i), {0, out}, filters);
+      });
+    }
+    ForEachShare(threads_, [&](int i) {
+      InPieces(ShareOf(tiles_, threads_, i), chunk_, 1, [&](Range tiles) {
+        const auto [inputs, outputs] =
+            Room(Own(), {{Length(tiles), in}, {Length(tiles), out}});
+        Apply(x_, tiles, x, inputs, 0);
+        convolve(tiles, {0, out}, inputs, filters, outputs);
+      });
+    });
   }
 
-  void Backward(const float* x, const float* w, const float* dy, float* dx,
+  void Backward(const void* x, const float* w, const void* dy, void* dx,
                 float* dw) override {
-    // A lone chunk is done with the filters before it writes their gradient.
-    const Buffers b = Prepare(chunk_ < shape_.images);
-    if (dx) w_.Apply(shape_.out_channels, w, b.w, b.canvas);
-    for (int64_t i = 0; i < shape_.images; i += chunk_) {
-      const int count = std::min<int>(chunk_, shape_.images - i);
-      y_.Apply(count, dy + i * shape_.out_image(), b.y, b.canvas);
-      if (dx) {
-        Multiply(kDx, count, b);
-        x_.Adjoint(count, b.x, nullptr, dx + i * shape_.in_image(), b.canvas);
-      }
-      if (dw) {
-        x_.Apply(count, x + i * shape_.in_image(), b.x, b.canvas);
-        Multiply(i == 0 ? kDw : kMoreDw, count, b);
-      }
-    }
-    if (dw) w_.Adjoint(shape_.out_channels, b.dw, nullptr, dw, b.canvas);
+    by_filters_ ? BackwardByFilters(x, w, dy, dx, dw)
+                : BackwardByTiles(x, w, dy, dx, dw);
   }
 
  private:
-  enum Result { kY, kDx, kDw, kMoreDw };
-
-  struct Buffers {
-    float *x, *y, *canvas, *w, *dw;
-  };
-
-  Buffers Prepare(bool separate_dw) const {
-    const size_t filters = w_.size(shape_.out_channels);
-    const auto arrays =
-        HostScratch({x_.size(chunk_), y_.size(chunk_), x_.scratch_size(),
-                     filters, separate_dw ? filters : 0});
-    return {arrays[0], arrays[1], arrays[2], arrays[3],
-            arrays[separate_dw ? 4 : 3]};
+  static Scratch& Own() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
+  static Scratch& Shared() {
+    thread_local Scratch scratch;
+    return scratch;
   }
 
-  Product Plan(Result result, int count) const {
-    const int rows = count * TilesOf(shape_)[0] * TilesOf(shape_)[1];
-    const int in = shape_.in_channels, out = shape_.out_channels;
-    const memory::desc x = Matrix(rows, in, x_.row()),
-                       y = Matrix(rows, out, y_.row()),
-                       w = Matrix(out, in, w_.row());
-    if (result == kY) return {x, Transposed(w), y, false};
-    if (result == kDx) return {y, w, x, false};
-    return {Transposed(y), x, w, result == kMoreDw};
+  size_t Bytes(int rows, int columns) const {
+    return sizeof(float) * points_ * Points{nullptr, rows, columns}.stride();
   }
 
-  void Multiply(Result result, int count, const Buffers& b) {
-    auto found = products_.find({result, count});
-    if (found == products_.end()) {
-      found = products_.emplace(std::pair(result, count), Plan(result, count))
-                  .first;
+  /// Each block's points are dense by themselves, with room for their padding.
+  int64_t PackedAt(int64_t output) const {
+    return output * points_ * (s_.in_channels + 1);
+  }
+  Points Packed(Range block) const {
+    return {packed_ + PackedAt(block.begin), s_.in_channels, Length(block)};
+  }
+
+  /// Points of these shapes, in rows and columns.
+  template <size_t kCount>
+  std::array<Points, kCount> Room(Scratch& scratch,
+                                  const int (&shapes)[kCount][2]) const {
+    std::vector<size_t> sizes;
+    for (const auto& [rows, columns] : shapes) {
+      sizes.push_back(Bytes(rows, columns));
     }
-    Product& product = found->second;
-    for (int point = 0; point < x_.points(); ++point) {
-      float* x = b.x + point * x_.stride(count);
-      float* y = b.y + point * y_.stride(count);
-      const int64_t at = point * w_.stride(shape_.out_channels);
-      if (result == kY) {
-        product(x, b.w + at, y);
-      } else if (result == kDx) {
-        product(y, b.w + at, x);
-      } else {
-        product(y, x, b.dw + at);
+    const std::vector<float*> arrays = scratch.Arrays(sizes);
+    std::array<Points, kCount> room;
+    for (size_t i = 0; i < kCount; ++i) {
+      room[i] = {arrays[i], shapes[i][0], shapes[i][1]};
+    }
+    return room;
+  }
+
+  template <typename Body>
+  void ForEachBlock(int channels, int share, const Body& body) const {
+    InPieces(ShareOf(channels, threads_, share, kLanes), 64, kLanes, body);
+  }
+
+  Points ApplyToAll(const Tiling& tiling, const void* images) const {
+    const Points all = Room(Shared(), {{tiles_, tiling.channels}})[0];
+    ForEachShare(threads_, [&](int i) {
+      const Range tiles = ShareOf(tiles_, threads_, i);
+      Apply(tiling, tiles, images, all, tiles.begin);
+    });
+    return all;
+  }
+
+  /// For each point, c = a b or c += a b, perhaps with a transposed.
+  void Products(const Points& a, bool transposed, const Points& b,
+                const Points& c, bool add) const {
+    for (int point = 0; point < points_; ++point) {
+      const auto matrix = [&](const Points& p) {
+        return Matrix{p.values + point * p.stride(), p.rows, p.columns,
+                      p.columns};
+      };
+      Multiply(transposed ? matrix(a).t() : matrix(a), matrix(b), matrix(c),
+               add);
+    }
+  }
+
+  /// Calls body(some rows, their tiling, room for them, room for one more).
+  template <typename Body>
+  void InFilterRows(Range rows, int columns, const Body& body) const {
+    constexpr int kRows = 8;
+    const size_t row = sizeof(float) * taps_ * columns;
+    const auto room = HostScratch({kRows * row, row});
+    const Tiling tiling{winograd::kFilter, s_.kernel[0], Type::kFloat, columns,
+                        s_.kernel,         {0, 0},       {1, 1}};
+    InPieces(rows, kRows, 1,
+             [&](Range some) { body(some, tiling, room[0], room[1]); });
+  }
+
+  int64_t FilterAt(int64_t out, int in) const {
+    return (out * s_.in_channels + in) * taps_;
+  }
+
+  /// Writes some rows of a matrix of (input, output in the block).
+  void ForwardFilters(const float* w, Range inputs, Range block,
+                      const Points& filters) const {
+    const int size = Length(block);
+    InFilterRows(inputs, size,
+                 [&](Range some, auto& tiling, float* room, float*) {
+                   TransposeFloats(size, Length(some) * taps_,
+                                   w + FilterAt(block.begin, some.begin),
+                                   FilterAt(1, 0), room, size);
+                   Apply(tiling, {0, Length(some)}, room, filters, some.begin);
+                 });
+  }
+
+  /// Writes some rows of a matrix of (output, input in the block).
+  void BackwardFilters(const float* w, Range outputs, Range block,
+                       const Points& filters) const {
+    const int size = Length(block);
+    InFilterRows(outputs, size,
+                 [&](Range some, auto& tiling, float* room, float*) {
+                   for (int i = 0; i < Length(some); ++i) {
+                     TransposeFloats(size, taps_,
+                                     w + FilterAt(some.begin + i, block.begin),
+                                     taps_, room + i * taps_ * size, size);
+                   }
+                   Apply(tiling, {0, Length(some)}, room, filters, some.begin);
+                 });
+  }
+
+  /// Adds the adjoint of BackwardFilters to dw.
+  void AddFilters(const Points& filters, Range outputs, Range block,
+                  float* dw) const {
+    const int size = Length(block);
+    InFilterRows(
+        outputs, size, [&](Range some, auto& tiling, float* room, float* one) {
+          Adjoint(tiling, {0, Length(some)}, filters, {}, room, some.begin);
+          for (int i = 0; i < Length(some); ++i) {
+            TransposeFloats(taps_, size, room + i * taps_ * size, size, one,
+                            taps_);
+            AddFloats(taps_ * size, one,
+                      dw + FilterAt(some.begin + i, block.begin));
+          }
+        });
+  }
+
+  void BackwardByFilters(const void* x, const float* w, const void* dy,
+                         void* dx, float* dw) const {
+    const Range tiles{0, tiles_}, all{0, s_.out_channels};
+    const Points outputs = ApplyToAll(y_, dy);
+    ForEachShare(threads_, [&](int i) {
+      ForEachBlock(s_.in_channels, i, [&](Range block) {
+        const auto [inputs, filters] =
+            Room(Own(), {{tiles_, Length(block)}, {all.end, Length(block)}});
+        if (dx) {
+          BackwardFilters(w, all, block, filters);
+          Products(outputs, false, filters, inputs, false);
+          Adjoint(x_, tiles, inputs, {}, At(dx, s_.type, block.begin));
+        }
+        if (dw) {
+          Apply(x_, tiles, At(x, s_.type, block.begin), inputs, 0);
+          Products(outputs, true, inputs, filters, false);
+          AddFilters(filters, all, block, dw);
+        }
+      });
+    });
+  }
+
+  void BackwardByTiles(const void* x, const float* w, const void* dy, void* dx,
+                       float* dw) const {
+    const int in = s_.in_channels, out = s_.out_channels;
+    // Whole images, since an image's tiles overlap in dx.
+    const int shares = std::min(threads_, s_.images);
+    const std::vector<float*> arrays =
+        Shared().Arrays(std::vector(1 + shares, Bytes(out, in)));
+    const Points filters{arrays[shares], out, in};
+    ForEachShare(dx ? threads_ : 0, [&](int i) {
+      BackwardFilters(w, ShareOf(out, threads_, i), {0, in}, filters);
+    });
+    ForEachShare(shares, [&](int i) {
+      const Range own = ShareOf(tiles_, shares, i, tiles_ / s_.images);
+      InPieces(own, chunk_, 1, [&](Range tiles) {
+        const auto [inputs, outputs] =
+            Room(Own(), {{Length(tiles), in}, {Length(tiles), out}});
+        Apply(y_, tiles, dy, outputs, 0);
+        if (dx) {
+          Products(outputs, false, filters, inputs, false);
+          Adjoint(x_, tiles, inputs, {}, dx);
+        }
+        if (dw) {
+          Apply(x_, tiles, x, inputs, 0);
+          Products(outputs, true, inputs, {arrays[i], out, in},
+                   tiles.begin > own.begin);
+        }
+      });
+    });
+    ForEachShare(dw ? threads_ : 0, [&](int i) {
+      for (int share = 0; share < shares; ++share) {
+        AddFilters({arrays[share], out, in}, ShareOf(out, threads_, i), {0, in},
+                   dw);
       }
-    }
+    });
   }
 
-  ConvShape shape_;
-  Transform x_, w_, y_;
-  int chunk_;
-  std::map<std::pair<Result, int>, Product> products_;
+  ConvShape s_;
+  Tiling x_, y_;
+  int taps_, points_, tiles_, threads_, chunk_;
+  bool by_filters_;
+  float* packed_ = nullptr;
 };
 
 }  // namespace
 
 double WinogradSpeedup(const ConvShape& s) {
-  using Pair = ConvShape::Pair;
-  const bool possible = (s.kernel == Pair{3, 3} || s.kernel == Pair{5, 5}) &&
-                        s.groups == 1 && s.stride == Pair{1, 1} &&
-                        s.dilation == Pair{1, 1};
+  const bool possible =
+      (s.kernel == Pair{3, 3} || s.kernel == Pair{5, 5}) && s.groups == 1 &&
+      s.stride == Pair{1, 1} && s.dilation == Pair{1, 1} &&
+      s.in_channels % kLanes == 0 && s.out_channels % kLanes == 0;
   if (!possible) return 0;
   // Costs in multiplications for each pair of channels. Measured: transforming
-  // a value costs about 20, and a filter's point, which misses the cache, 64.
-  const double side = s.kernel[0] + Transform::kStep - 1;
+  // a value costs about 20, and a filter's point, which misses the cache, 36.
+  const double side = winograd::Side(s.kernel[0]);
   const double tiles = 1.0 * s.images * TilesOf(s)[0] * TilesOf(s)[1];
-  const double transforms =
-      20.0 * kBlock *
-      (CeilDiv(s.in_channels, kBlock) + CeilDiv(s.out_channels, kBlock)) /
-      s.in_channels / s.out_channels;
+  const double transforms = 20.0 / s.in_channels + 20.0 / s.out_channels;
   const double direct =
       1.0 * s.images * s.out[0] * s.out[1] * s.kernel[0] * s.kernel[1];
-  return direct / (side * side * (tiles * (1 + transforms) + 64));
+  return direct / (side * side * (tiles * (1 + transforms) + 36));
 }
 
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape) {

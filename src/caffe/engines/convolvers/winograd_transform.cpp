@@ -4,32 +4,26 @@
 
 #include "caffe/util/simd.hpp"
 
-namespace caffe::engines {
+namespace caffe::engines::winograd {
 namespace {
 
-using Geometry = WinogradTransform::Geometry;
-using Role = WinogradTransform::Role;
-constexpr int kStep = WinogradTransform::kStep;
-
-constexpr int Side(int kernel) { return kernel + kStep - 1; }
-
 constexpr int Window(Role role, int kernel) {
-  if (role == Role::kInput) return Side(kernel);
-  return role == Role::kFilter ? kernel : kStep;
+  if (role == kInput) return Side(kernel);
+  return role == kFilter ? kernel : kStep;
 }
 
-struct Matrix {
+struct Factors {
   float at[Side(5)][Side(5)];
 };
 
 /// Toom-Cook's construction. The last point is at infinity; the others are near
 /// 1 and near each other's reciprocals, which keeps the rounding error small.
-constexpr Matrix MatrixFor(Role role, int kernel) {
+constexpr Factors FactorsFor(Role role, int kernel) {
   constexpr double kFor3[] = {0, 0.625, -0.625, 1.5, -1.5};
   constexpr double kFor5[] = {0, 1, -1, 0.5, -0.5, 2, -2};
   const double* points = kernel == 3 ? kFor3 : kFor5;
   const int finite = Side(kernel) - 1, window = Window(role, kernel);
-  Matrix matrix{};
+  Factors matrix{};
   for (int i = 0; i <= finite; ++i) {
     // The polynomial whose roots are the other points, and its value at this.
     double polynomial[Side(5)] = {1};
@@ -41,9 +35,9 @@ constexpr Matrix MatrixFor(Role role, int kernel) {
       }
       if (i < finite) value *= points[i] - points[k];
     }
-    double power = role == Role::kFilter ? 1 / value : 1;
+    double power = role == kFilter ? 1 / value : 1;
     for (int j = 0; j < window; ++j) {
-      if (role == Role::kInput) {
+      if (role == kInput) {
         matrix.at[i][j] = polynomial[j];
       } else if (i == finite) {
         matrix.at[i][j] = j == window - 1;
@@ -56,167 +50,179 @@ constexpr Matrix MatrixFor(Role role, int kernel) {
   return matrix;
 }
 
-/// out = M in or M' in, for a block of channels. Unrolling drops M's zeros.
-template <Role kRole, int kKernel, bool kAdjoint, bool kAdd = false>
-CAFFE_INLINE void Multiply(const float* in, int64_t in_stride, float* out,
-                           int64_t out_stride) {
-  constexpr Matrix kMatrix = MatrixFor(kRole, kKernel);
+/// write(i, c, sum over j of M[i][j] read(j, c)) for each lane c, or the same
+/// with M'. Unrolling drops M's zeros.
+template <Role kRole, int kKernel, bool kAdjoint, typename Read, typename Write>
+CAFFE_INLINE void Combine(const Read& read, const Write& write) {
+  constexpr Factors kFactors = FactorsFor(kRole, kKernel);
   constexpr int kIn = kAdjoint ? Side(kKernel) : Window(kRole, kKernel);
   constexpr int kOut = kAdjoint ? Window(kRole, kKernel) : Side(kKernel);
 #pragma GCC ivdep
-  for (int c = 0; c < kBlock; ++c) {
+  for (int c = 0; c < kLanes; ++c) {
     float values[kIn];
 #pragma GCC unroll 8
-    for (int j = 0; j < kIn; ++j) values[j] = in[j * in_stride + c];
+    for (int j = 0; j < kIn; ++j) values[j] = read(j, c);
 #pragma GCC unroll 8
     for (int i = 0; i < kOut; ++i) {
-      float sum = kAdd ? out[i * out_stride + c] : -0.f;
+      float sum = -0.f;
 #pragma GCC unroll 8
       for (int j = 0; j < kIn; ++j) {
-        const float factor = kAdjoint ? kMatrix.at[j][i] : kMatrix.at[i][j];
+        const float factor = kAdjoint ? kFactors.at[j][i] : kFactors.at[i][j];
         if (factor != 0) sum += factor * values[j];
       }
-      out[i * out_stride + c] = sum;
+      write(i, c, sum);
     }
   }
 }
 
-/// Up to kBlock channels of one image.
-struct Block {
-  CAFFE_INLINE Block(const Geometry& g, int64_t index) {
-    const int blocks = g.row / kBlock;
-    const int64_t image = index / blocks;
-    first = index % blocks * kBlock;
-    count = std::min(kBlock, g.channels - first);
-    pixels = (image * g.channels + first) * g.places.size();
-    points = image * g.tiles[0] * g.tiles[1] * g.row + first;
+// As with CAFFE_INLINE, a lambda must be inlined into its clone.
+#define INLINED __attribute__((always_inline))
+
+/// Where a tile's window lies. Its rows and columns may overhang the image.
+struct Corner {
+  CAFFE_INLINE Corner(const Tiling& t, int tile)
+      : column(tile % t.tiles[1]),
+        row(tile / t.tiles[1] % t.tiles[0]),
+        h(row * kStep - t.pad[0]),
+        w(column * kStep - t.pad[1]),
+        image(tile / t.tiles[1] / t.tiles[0]) {}
+
+  /// The offset of the window's pixel (i, j), or -1 in the padding.
+  CAFFE_INLINE int64_t Offset(const Tiling& t, int i, int j) const {
+    const bool inside =
+        h + i >= 0 && h + i < t.size[0] && w + j >= 0 && w + j < t.size[1];
+    return inside
+               ? ((image * t.size[0] + h + i) * t.size[1] + w + j) * t.channels
+               : -1;
   }
 
-  int first, count;
-  int64_t pixels, points;  // Offsets in the images and in one point's matrix.
+  int column, row, h, w;
+  int64_t image;
 };
 
-template <Role kRole, int kKernel>
-CAFFE_SIMD_CLONES void ApplyTo(const Geometry& g, int64_t blocks,
-                               int64_t stride, float* canvas,
-                               const float* images, float* points) {
+/// A tile takes this many channels at a time, which `outside` stands in for.
+constexpr int kRun = 256;
+
+template <Role kRole, int kKernel, typename T>
+CAFFE_SIMD_CLONES void ApplyAs(const Tiling t, Range tiles, const T* images,
+                               const Points points, int64_t row) {
   constexpr int kSide = Side(kKernel), kWindow = Window(kRole, kKernel);
-  std::fill_n(canvas, g.canvas_size, 0.f);
-  for (int64_t index = 0; index < blocks; ++index) {
-    const Block block(g, index);
-    Paint(g.places, block.count, images + block.pixels, canvas);
-    float* out = points + block.points;
-    for (int h = 0; h < g.tiles[0]; ++h) {
-      for (int w = 0; w < g.tiles[1]; ++w, out += g.row) {
-        const float* in = canvas + kStep * (h * g.canvas_row + w * kBlock);
-        alignas(64) float half[kSide][kWindow][kBlock];
+  alignas(64) static const T outside[kRun] = {};
+  const int64_t stride = points.stride();
+  for (int tile = tiles.begin; tile < tiles.end; ++tile, ++row) {
+    const Corner corner(t, tile);
+    for (int first = 0; first < points.columns; first += kRun) {
+      const T* pixels[kWindow][kWindow];
+      for (int i = 0; i < kWindow; ++i) {
         for (int j = 0; j < kWindow; ++j) {
-          Multiply<kRole, kKernel, false>(in + j * kBlock, g.canvas_row,
-                                          half[0][j], kWindow * kBlock);
+          const int64_t at = corner.Offset(t, i, j);
+          pixels[i][j] = at < 0 ? outside : images + at + first;
         }
-        for (int i = 0; i < kSide; ++i) {
-          Multiply<kRole, kKernel, false>(half[i][0], kBlock,
-                                          out + i * kSide * stride, stride);
+      }
+      for (int lane = 0; lane < std::min(kRun, points.columns - first);
+           lane += kLanes) {
+        float* out = points.values + row * points.columns + first + lane;
+        alignas(64) float half[kSide][kWindow][kLanes];
+        for (int j = 0; j < kWindow; ++j) {
+          Combine<kRole, kKernel, false>(
+              [&](int i, int c)
+                  INLINED { return Load((pixels[i][j] + lane)[c]); },
+              [&](int i, int c, float v) INLINED { half[i][j][c] = v; });
+        }
+        for (int i = 0; i < kSide; ++i, out += kSide * stride) {
+          Combine<kRole, kKernel, false>(
+              [&](int j, int c) INLINED { return half[i][j][c]; },
+              [&](int j, int c, float v) INLINED { out[j * stride + c] = v; });
         }
       }
     }
   }
 }
 
-template <Role kRole, int kKernel>
-CAFFE_SIMD_CLONES void AdjointTo(const Geometry& g, int64_t blocks,
-                                 int64_t stride, float* canvas,
-                                 const float* points, const float* bias,
-                                 float* images) {
+template <Role kRole, int kKernel, typename T>
+CAFFE_SIMD_CLONES void AdjointAs(const Tiling t, Range tiles,
+                                 const Points points, const Finish finish,
+                                 T* images, int64_t row) {
   constexpr int kSide = Side(kKernel), kWindow = Window(kRole, kKernel);
-  for (int64_t index = 0; index < blocks; ++index) {
-    const Block block(g, index);
-    float start[kBlock] = {};
-    if (bias) std::copy_n(bias + block.first, block.count, start);
-    for (int64_t i = 0; i < g.canvas_size; i += kBlock) {
-#pragma omp simd
-      for (int c = 0; c < kBlock; ++c) canvas[i + c] = start[c];
-    }
-    const float* in = points + block.points;
-    for (int h = 0; h < g.tiles[0]; ++h) {
-      for (int w = 0; w < g.tiles[1]; ++w, in += g.row) {
-        float* out = canvas + kStep * (h * g.canvas_row + w * kBlock);
-        alignas(64) float half[kSide][kWindow][kBlock];
-        for (int i = 0; i < kSide; ++i) {
-          Multiply<kRole, kKernel, true>(in + i * kSide * stride, stride,
-                                         half[i][0], kBlock);
+  constexpr int kOverlap = kRole == kInput ? kWindow - kStep : 0;
+  alignas(64) static const T nothing[kRun] = {};
+  alignas(64) static const float no_bias[kRun] = {};
+  alignas(64) T outside[kRun];
+  const int64_t stride = points.stride();
+  for (int tile = tiles.begin; tile < tiles.end; ++tile, ++row) {
+    const Corner corner(t, tile);
+    for (int first = 0; first < points.columns; first += kRun) {
+      T* pixels[kWindow][kWindow];
+      const T* before[kWindow][kWindow];
+      for (int i = 0; i < kWindow; ++i) {
+        for (int j = 0; j < kWindow; ++j) {
+          const int64_t at = corner.Offset(t, i, j);
+          const bool written = finish.adds || (corner.row && i < kOverlap) ||
+                               (corner.column && j < kOverlap);
+          pixels[i][j] = at < 0 ? outside : images + at + first;
+          before[i][j] = at >= 0 && written ? pixels[i][j] : nothing;
+        }
+      }
+      for (int lane = 0; lane < std::min(kRun, points.columns - first);
+           lane += kLanes) {
+        const float* in = points.values + row * points.columns + first + lane;
+        const float* bias =
+            (finish.bias ? finish.bias + first : no_bias) + lane;
+        alignas(64) float half[kSide][kWindow][kLanes];
+        for (int i = 0; i < kSide; ++i, in += kSide * stride) {
+          Combine<kRole, kKernel, true>(
+              [&](int j, int c) INLINED { return in[j * stride + c]; },
+              [&](int j, int c, float v) INLINED { half[i][j][c] = v; });
         }
         for (int j = 0; j < kWindow; ++j) {
-          Multiply<kRole, kKernel, true, true>(half[0][j], kWindow * kBlock,
-                                               out + j * kBlock, g.canvas_row);
+          Combine<kRole, kKernel, true>(
+              [&](int i, int c) INLINED { return half[i][j][c]; },
+              [&](int i, int c, float v) INLINED {
+                if (kRole != kFilter) v += Load((before[i][j] + lane)[c]);
+                if (kRole == kOutput) v = Rectified(v + bias[c], finish.slope);
+                Store(v, (pixels[i][j] + lane)[c]);
+              });
         }
       }
     }
-    Lift<kRole == Role::kFilter>(g.places, block.count, canvas,
-                                 images + block.pixels);
   }
 }
 
-struct Kernels {
-  void (*apply)(const Geometry&, int64_t, int64_t, float*, const float*,
-                float*);
-  void (*adjoint)(const Geometry&, int64_t, int64_t, float*, const float*,
-                  const float*, float*);
-};
+#undef INLINED
 
-template <Role kRole>
-Kernels KernelsFor(int kernel) {
-  if (kernel == 3) return {ApplyTo<kRole, 3>, AdjointTo<kRole, 3>};
-  return {ApplyTo<kRole, 5>, AdjointTo<kRole, 5>};
-}
-
-Kernels KernelsFor(Role role, int kernel) {
-  if (role == Role::kInput) return KernelsFor<Role::kInput>(kernel);
-  if (role == Role::kFilter) return KernelsFor<Role::kFilter>(kernel);
-  return KernelsFor<Role::kOutput>(kernel);
+/// Calls body(role, kernel, T()), the first two as integral constants.
+template <typename Body>
+void WithTiling(const Tiling& t, const Body& body) {
+  const auto with_kernel = [&](auto role, auto type) {
+    t.kernel == 3 ? body(role, std::integral_constant<int, 3>(), type)
+                  : body(role, std::integral_constant<int, 5>(), type);
+  };
+  if (t.role == kFilter) {
+    return with_kernel(std::integral_constant<Role, kFilter>(), float());
+  }
+  WithType(t.type, [&](auto type) {
+    t.role == kInput
+        ? with_kernel(std::integral_constant<Role, kInput>(), type)
+        : with_kernel(std::integral_constant<Role, kOutput>(), type);
+  });
 }
 
 }  // namespace
 
-WinogradTransform::WinogradTransform(Role role, int kernel, int channels,
-                                     Pair size, Pair pad, Pair tiles)
-    : role_(role), kernel_(kernel) {
-  const int overlap = Window(role, kernel) - kStep;
-  const int columns = tiles[1] * kStep + overlap;
-  const int64_t canvas_row = int64_t{columns} * kBlock;
-  geometry_ = {channels,
-               static_cast<int>(CeilDiv(channels, kBlock) * kBlock),
-               tiles,
-               canvas_row,
-               (tiles[0] * kStep + overlap) * canvas_row,
-               PlacesFor(size[0], size[1], pad[0], pad[1], columns)};
+void Apply(const Tiling& tiling, Range tiles, const void* images,
+           const Points& points, int row) {
+  WithTiling(tiling, [&](auto role, auto kernel, auto type) {
+    ApplyAs<role(), kernel()>(
+        tiling, tiles, static_cast<const decltype(type)*>(images), points, row);
+  });
 }
 
-int WinogradTransform::points() const { return Side(kernel_) * Side(kernel_); }
-
-int64_t WinogradTransform::stride(int count) const {
-  // An odd number of cache lines, or a tile's points would share a cache set.
-  const Geometry& g = geometry_;
-  return (int64_t{count} * g.tiles[0] * g.tiles[1] * g.row) | kBlock;
+void Adjoint(const Tiling& tiling, Range tiles, const Points& points,
+             const Finish& finish, void* images, int row) {
+  WithTiling(tiling, [&](auto role, auto kernel, auto type) {
+    AdjointAs<role(), kernel()>(tiling, tiles, points, finish,
+                                static_cast<decltype(type)*>(images), row);
+  });
 }
 
-size_t WinogradTransform::scratch_size() const {
-  return sizeof(float) * geometry_.canvas_size;
-}
-
-void WinogradTransform::Apply(int count, const float* images, float* points,
-                              float* scratch) const {
-  KernelsFor(role_, kernel_)
-      .apply(geometry_, int64_t{count} * geometry_.row / kBlock, stride(count),
-             scratch, images, points);
-}
-
-void WinogradTransform::Adjoint(int count, const float* points,
-                                const float* bias, float* images,
-                                float* scratch) const {
-  KernelsFor(role_, kernel_)
-      .adjoint(geometry_, int64_t{count} * geometry_.row / kBlock,
-               stride(count), scratch, points, bias, images);
-}
-
-}  // namespace caffe::engines
+}  // namespace caffe::engines::winograd

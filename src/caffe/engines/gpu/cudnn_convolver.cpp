@@ -1,123 +1,171 @@
-// Convolution by cuDNN, with its own groups and dilation, on the default
-// stream. All the layers of a thread share one handle and one workspace.
+// Convolution by cuDNN, with its own groups and dilation. With the channels
+// last, its tensor cores need no transposed copies of the images, but they want
+// the filters in that order too.
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
 
 #include "caffe/common.hpp"
 #include "caffe/engines/cudnn_algorithms.hpp"
-#include "caffe/engines/device.hpp"
-#include "caffe/syncedmem.hpp"
+#include "caffe/engines/gpu_queue.hpp"
 
 namespace caffe::engines {
 namespace {
 
 template <typename Object>
-using Owned = std::unique_ptr<Object, cudnnStatus_t (*)(Object*)>;
-
-template <typename Object>
-Owned<Object> Own(cudnnStatus_t (*create)(Object**),
-                  cudnnStatus_t (*destroy)(Object*)) {
+std::shared_ptr<Object> Own(cudnnStatus_t (*create)(Object**),
+                            cudnnStatus_t (*destroy)(Object*)) {
   Object* object = nullptr;
   CUDNN_CHECK(create(&object));
   return {object, destroy};
 }
 
-int CurrentCard() {
-  int card = 0;
-  CUDA_CHECK(cudaGetDevice(&card));
-  return card;
-}
-
-cudnnHandle_t Handle() {
+/// This thread's handle for the current card, set to that stream.
+cudnnHandle_t Handle(cudaStream_t stream) {
   // Never destroyed: when a process ends, CUDA may have shut down already.
   thread_local std::map<int, cudnnHandle_t> handles;
-  cudnnHandle_t& handle = handles[CurrentCard()];
+  int card = 0;
+  CUDA_CHECK(cudaGetDevice(&card));
+  cudnnHandle_t& handle = handles[card];
   if (!handle) CUDNN_CHECK(cudnnCreate(&handle));
+  CUDNN_CHECK(cudnnSetStream(handle, stream));
   return handle;
 }
 
-Owned<cudnnTensorStruct> Tensor(int images, int channels,
-                                ConvShape::Pair size) {
-  auto tensor = Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor);
-  CUDNN_CHECK(cudnnSetTensor4dDescriptor(tensor.get(), CUDNN_TENSOR_NCHW,
-                                         CUDNN_DATA_FLOAT, images, channels,
-                                         size[0], size[1]));
-  return tensor;
-}
+/// Work that is held back keeps a copy, and so may outlive its convolver.
+struct Descriptors {
+  Descriptors(const ConvShape& s, bool channels_last)
+      : x(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
+        y(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
+        w(Own(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor)),
+        convolution(Own(cudnnCreateConvolutionDescriptor,
+                        cudnnDestroyConvolutionDescriptor)) {
+    const auto layout = channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+    const bool floats = s.type == Type::kFloat;
+    const auto type = floats ? CUDNN_DATA_FLOAT : CUDNN_DATA_BFLOAT16;
+    CUDNN_CHECK(cudnnSetTensor4dDescriptor(x.get(), layout, type, s.images,
+                                           s.in_channels, s.in[0], s.in[1]));
+    CUDNN_CHECK(cudnnSetTensor4dDescriptor(y.get(), layout, type, s.images,
+                                           s.out_channels, s.out[0], s.out[1]));
+    CUDNN_CHECK(cudnnSetFilter4dDescriptor(
+        w.get(), type, layout, s.out_channels, s.in_channels / s.groups,
+        s.kernel[0], s.kernel[1]));
+    CUDNN_CHECK(cudnnSetConvolution2dDescriptor(
+        convolution.get(), s.pad[0], s.pad[1], s.stride[0], s.stride[1],
+        s.dilation[0], s.dilation[1], CUDNN_CROSS_CORRELATION,
+        CUDNN_DATA_FLOAT));
+    CUDNN_CHECK(cudnnSetConvolutionGroupCount(convolution.get(), s.groups));
+    if (floats) return;
+    CUDNN_CHECK(
+        cudnnSetConvolutionMathType(convolution.get(), CUDNN_TENSOR_OP_MATH));
+  }
 
-constexpr float kOne = 1, kZero = 0;
+  std::shared_ptr<cudnnTensorStruct> x, y;
+  std::shared_ptr<cudnnFilterStruct> w;
+  std::shared_ptr<cudnnConvolutionStruct> convolution;
+};
+
+std::atomic<int64_t> convolvers_made;
 
 class CudnnConvolver : public Convolver {
  public:
-  explicit CudnnConvolver(const ConvShape& s)
-      : shape_(s),
-        x_(Tensor(s.images, s.in_channels, s.in)),
-        y_(Tensor(s.images, s.out_channels, s.out)),
-        w_(Own(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor)),
-        convolution_(Own(cudnnCreateConvolutionDescriptor,
-                         cudnnDestroyConvolutionDescriptor)) {
-    CUDNN_CHECK(cudnnSetFilter4dDescriptor(
-        w_.get(), CUDNN_DATA_FLOAT, CUDNN_TENSOR_NCHW, s.out_channels,
-        s.in_channels / s.groups, s.kernel[0], s.kernel[1]));
-    CUDNN_CHECK(cudnnSetConvolution2dDescriptor(
-        convolution_.get(), s.pad[0], s.pad[1], s.stride[0], s.stride[1],
-        s.dilation[0], s.dilation[1], CUDNN_CROSS_CORRELATION,
-        CUDNN_DATA_FLOAT));
-    CUDNN_CHECK(cudnnSetConvolutionGroupCount(convolution_.get(), s.groups));
-  }
+  CudnnConvolver(const ConvShape& s, Device& device, GpuQueue& queue)
+      : s_(s),
+        device_(device),
+        queue_(queue),
+        d_(s, device.channels_last()),
+        taps_(s.kernel[0] * s.kernel[1]),
+        converts_(s.type != Type::kFloat ||
+                  (device.channels_last() && taps_ > 1)) {}
 
-  void Forward(const float* x, const float* w, const float* bias,
-               float* y) override {
+  void Forward(const void* x, const float* w, const float* bias,
+               void* y) override {
     if (!forward_) forward_ = ChooseForward(Problem());
-    CUDNN_CHECK(cudnnConvolutionForward(
-        Handle(), &kOne, x_.get(), x, w_.get(), w, convolution_.get(),
-        forward_->algorithm, GpuScratch(forward_->workspace),
-        forward_->workspace, &kZero, y_.get(), y));
+    const Memory filters = Filters(w);
+    Push(cudnnConvolutionForward, *forward_, d_.x, x, d_.w, filters.get(), 0,
+         d_.y, y);
     if (!bias) return;
     ChannelMap add;
     add.bias = bias;
-    const ConvShape& s = shape_;
-    GpuDevice().Map({s.images, s.out_channels, s.out[0] * s.out[1]}, add, y,
-                    nullptr, y);
+    const int pixels = s_.out[0] * s_.out[1];
+    const int inner = device_.channels_last() ? 1 : pixels;
+    device_.Map({s_.images * (pixels / inner), s_.out_channels, inner, s_.type},
+                add, y, nullptr, y);
   }
 
-  void Backward(const float* x, const float* w, const float* dy, float* dx,
+  void Backward(const void* x, const float* w, const void* dy, void* dx,
                 float* dw) override {
     if (dw) {
       if (!filter_) filter_ = ChooseFilter(Problem());
-      CUDNN_CHECK(cudnnConvolutionBackwardFilter(
-          Handle(), &kOne, x_.get(), x, y_.get(), dy, convolution_.get(),
-          filter_->algorithm, GpuScratch(filter_->workspace),
-          filter_->workspace, &kOne, w_.get(), dw));
+      const Memory own = converts_ ? Room() : Memory(Memory(), dw);
+      Push(cudnnConvolutionBackwardFilter, *filter_, d_.x, x, d_.y, dy,
+           !converts_, d_.w, own.get());
+      if (converts_) {
+        device_.Transpose({s_.out_channels, taps_, s_.in_channels / s_.groups,
+                           s_.type, Type::kFloat, 1},
+                          own.get(), dw);
+      }
     }
     if (dx) {
       if (!data_) data_ = ChooseData(Problem());
-      CUDNN_CHECK(cudnnConvolutionBackwardData(
-          Handle(), &kOne, w_.get(), w, y_.get(), dy, convolution_.get(),
-          data_->algorithm, GpuScratch(data_->workspace), data_->workspace,
-          &kZero, x_.get(), dx));
+      const Memory filters = Filters(w);
+      Push(cudnnConvolutionBackwardData, *data_, d_.w, filters.get(), d_.y, dy,
+           0, d_.x, dx);
     }
   }
 
  private:
-  CudnnProblem Problem() const {
-    // Tensor cores want transposed copies of all three arrays.
-    const size_t arrays =
-        sizeof(float) *
-        (shape_.weights() +
-         shape_.images * (shape_.in_image() + shape_.out_image()));
-    return {Handle(), x_.get(),
-            w_.get(), convolution_.get(),
-            y_.get(), std::max<size_t>(256 << 20, 2 * arrays)};
+  Memory Room() const {
+    return device_.pool.Borrow(s_.weights() * SizeOf(s_.type));
   }
 
-  ConvShape shape_;
-  Owned<cudnnTensorStruct> x_, y_;
-  Owned<cudnnFilterStruct> w_;
-  Owned<cudnnConvolutionStruct> convolution_;
+  Memory Filters(const float* w) const {
+    if (!converts_) return {Memory(), const_cast<float*>(w)};
+    Memory own = Room();
+    device_.Transpose({s_.out_channels, s_.in_channels / s_.groups, taps_,
+                       Type::kFloat, s_.type},
+                      w, own.get());
+    return own;
+  }
+
+  /// c = pass(a, b) + beta c. cuDNN's three passes take the same arguments.
+  template <typename Pass, typename Choice, typename A, typename B, typename C>
+  void Push(Pass pass, Choice choice, const A& a_is, const void* a,
+            const B& b_is, const void* b, float beta, const C& c_is,
+            void* c) const {
+    // Free again at once, since later work runs after this.
+    void* workspace = device_.pool.Borrow(choice.workspace).get();
+    queue_.Push(
+        [=, convolution = d_.convolution](cudaStream_t stream) {
+          const float alpha = 1;
+          CUDNN_CHECK(pass(Handle(stream), &alpha, a_is.get(), a, b_is.get(), b,
+                           convolution.get(), choice.algorithm, workspace,
+                           choice.workspace, &beta, c_is.get(), c));
+        },
+        pass, serial_, a, b, c, workspace);
+  }
+
+  CudnnProblem Problem() const {
+    // In Caffe's layout, tensor cores want transposed copies of all three
+    // arrays.
+    const size_t arrays =
+        sizeof(float) *
+        (s_.weights() + s_.images * (s_.in_image() + s_.out_image()));
+    return {Handle(nullptr), d_.x.get(),
+            d_.w.get(),      d_.convolution.get(),
+            d_.y.get(),      std::max<size_t>(256 << 20, 2 * arrays)};
+  }
+
+  ConvShape s_;
+  Device& device_;
+  GpuQueue& queue_;
+  Descriptors d_;
+  int taps_;
+  bool converts_;
+  int64_t serial_ = ++convolvers_made;
   std::optional<CudnnChoice<cudnnConvolutionFwdAlgo_t>> forward_;
   std::optional<CudnnChoice<cudnnConvolutionBwdDataAlgo_t>> data_;
   std::optional<CudnnChoice<cudnnConvolutionBwdFilterAlgo_t>> filter_;
@@ -125,19 +173,9 @@ class CudnnConvolver : public Convolver {
 
 }  // namespace
 
-void* GpuScratch(size_t size) {
-  if (size == 0) return nullptr;
-  thread_local std::map<int, std::unique_ptr<SyncedMemory>> buffers;
-  std::unique_ptr<SyncedMemory>& buffer = buffers[CurrentCard()];
-  // Freeing the old buffer waits for the kernels that use it.
-  if (!buffer || buffer->size() < size) {
-    buffer = std::make_unique<SyncedMemory>(size);
-  }
-  return buffer->mutable_gpu_data();
-}
-
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape& shape) {
-  return std::make_unique<CudnnConvolver>(shape);
+std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape& shape,
+                                              Device& device, GpuQueue& queue) {
+  return std::make_unique<CudnnConvolver>(shape, device, queue);
 }
 
 }  // namespace caffe::engines

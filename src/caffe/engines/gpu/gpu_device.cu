@@ -1,188 +1,107 @@
-// The Device for CUDA. Everything goes on the default stream, as Caffe's own
-// kernels do, and nothing here waits for the card.
-//
-// The per-channel kernels run on a grid of (channel, part): the blocks of one
-// channel share its values. A sum takes two kernels, one that leaves each
-// block's part and one that adds the parts in order, so it needs no atomics.
+// The Device for CUDA. Nothing here waits for the card.
 
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <cmath>
-#include <stdexcept>
-#include <string>
+#include <cfloat>
 #include <vector>
 
-#include "caffe/engines/device.hpp"
+#include "../../../centerloss/launch.cuh"
+#include "caffe/engines/gpu_queue.hpp"
+#include "channel_kernels.cuh"
 
 namespace caffe::engines {
 namespace {
 
-constexpr int kThreads = 256;
+// Blobs hold under 2^31 values, and a grid of these has under 2^31 threads.
+#define FOR_EACH_VALUE(i, count)                                    \
+  for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < count; \
+       i += gridDim.x * kThreads)
 
-/// This thread's values of its block's channel are at(j) for j = first(),
-/// first() + step(), ... below size. Blobs hold under 2^31 values.
-struct Walk {
-  __device__ explicit Walk(ChannelLayout layout)
-      : channels(layout.channels),
-        inner(layout.inner),
-        size(layout.outer * layout.inner) {}
-
-  __device__ unsigned first() const {
-    return blockIdx.y * kThreads + threadIdx.x;
+template <typename From, typename To>
+__global__ void TransposeValues(Transposition s, const From* __restrict__ from,
+                                To* __restrict__ to) {
+  const unsigned area = s.rows * s.columns;
+  FOR_EACH_VALUE(i, s.matrices * area) {
+    const unsigned at = i % area;
+    const float value =
+        Load(from[i - at + at % s.rows * s.columns + at / s.rows]);
+    Store(s.adds ? Load(to[i]) + value : value, to[i]);
   }
-  __device__ unsigned step() const { return gridDim.y * kThreads; }
-  __device__ unsigned at(unsigned j) const {
-    return (j / inner * channels + blockIdx.x) * inner + j % inner;
-  }
+}
 
-  unsigned channels, inner, size;
+template <typename T>
+__global__ void CopyValues(unsigned rows, unsigned width,
+                           const T* __restrict__ from, unsigned from_pitch,
+                           T* __restrict__ to, unsigned to_pitch) {
+  FOR_EACH_VALUE(i, rows * width) {
+    to[i / width * to_pitch + i % width] =
+        from[i / width * from_pitch + i % width];
+  }
+}
+
+/// Value number `index` of images of this size, with the channels last.
+struct Position {
+  __device__ Position(unsigned index, unsigned height, unsigned width,
+                      unsigned channels)
+      : c(index % channels),
+        w(index / channels % width),
+        h(index / channels / width % height),
+        image(index / channels / width / height) {}
+
+  int c, w, h, image;
 };
 
-/// A channel's coefficients of a ChannelMap.
-struct Coefficients {
-  __device__ Coefficients(const ChannelMap& map, int c)
-      : mean(map.mean ? map.mean[c] : 0),
-        gain(map.variance ? 1 / sqrtf(map.variance[c] + map.eps) : 1),
-        scale(map.scale ? map.scale[c] : 1),
-        bias(map.bias ? map.bias[c] : 0),
-        slope(map.slope) {}
-
-  __device__ float v(float z) const { return fmaf(scale, z, bias); }
-  __device__ float dv(float z, float dy) const {
-    return v(z) > 0 ? dy : slope * dy;
-  }
-
-  float mean, gain, scale, bias, slope;
-};
-
-/// The sum over the block, in every thread. All its threads must call it.
-__device__ float BlockSum(float value) {
-  __shared__ float values[kThreads];
-  values[threadIdx.x] = value;
-  __syncthreads();
-  for (unsigned half = kThreads / 2; half > 0; half /= 2) {
-    if (threadIdx.x < half) values[threadIdx.x] += values[threadIdx.x + half];
-    __syncthreads();
-  }
-  const float sum = values[0];
-  __syncthreads();  // Or the next call would overwrite it too soon.
-  return sum;
-}
-
-struct BlockMoments {
-  float count, mean, scatter;
-};
-
-struct BlockSums {
-  float dv, dv_z;
-};
-
-/// Two passes, since E(x^2) - E(x)^2 cancels; the second reads from the cache.
-__global__ void PartMoments(ChannelLayout layout, const float* __restrict__ x,
-                            BlockMoments* __restrict__ parts) {
-  const Walk walk(layout);
-  float count = 0, sum = 0, scatter = 0;
-  for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
-    count += 1;
-    sum += x[walk.at(j)];
-  }
-  count = BlockSum(count);
-  const float mean = BlockSum(sum) / count;
-  for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
-    const float offset = x[walk.at(j)] - mean;
-    scatter += offset * offset;
-  }
-  scatter = BlockSum(scatter);
-  if (threadIdx.x == 0) {
-    parts[blockIdx.x * gridDim.y + blockIdx.y] = {count, mean, scatter};
+template <typename T>
+__global__ void ReduceWindows(PoolShape s, unsigned outputs,
+                              const T* __restrict__ x, T* __restrict__ y,
+                              Winner* __restrict__ winners) {
+  const bool maximum = s.kind == PoolShape::kMaximum;
+  FOR_EACH_VALUE(i, outputs) {
+    const Position p(i, s.rows.out, s.columns.out, s.channels);
+    const Range rows = s.rows.Inputs(p.h), columns = s.columns.Inputs(p.w);
+    const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
+    float result = maximum && !empty ? -FLT_MAX : 0;
+    int winner = kNoWinner;
+    for (int h = rows.begin; h < rows.end; ++h) {
+      for (int w = columns.begin; w < columns.end; ++w) {
+        const float value =
+            Load(x[((p.image * s.rows.in + h) * s.columns.in + w) * s.channels +
+                   p.c]);
+        if (!maximum) {
+          result += value;
+        } else if (value > result) {
+          result = value;
+          winner = s.Place(p.h, p.w, h, w);
+        }
+      }
+    }
+    Store(maximum ? result : result * s.Share(p.h, p.w), y[i]);
+    if (winners) winners[i] = winner;
   }
 }
 
-__global__ void JoinMoments(int channels, int part_count,
-                            const BlockMoments* __restrict__ parts, float* mean,
-                            float* variance, StoredStatistics stored) {
-  const int c = blockIdx.x * kThreads + threadIdx.x;
-  if (c >= channels) return;
-  const BlockMoments* own = parts + c * part_count;
-  double n = 0, sum = 0, scatter = 0;
-  for (int p = 0; p < part_count; ++p) {
-    n += own[p].count;
-    sum += static_cast<double>(own[p].count) * own[p].mean;
-  }
-  const double average = sum / n;
-  for (int p = 0; p < part_count; ++p) {
-    const double offset = own[p].mean - average;
-    scatter += own[p].scatter + own[p].count * offset * offset;
-  }
-  mean[c] = average;
-  variance[c] = scatter / n;
-  stored.mean[c] = stored.decay * stored.mean[c] + average;
-  stored.variance[c] =
-      stored.decay * stored.variance[c] + scatter / (n > 1 ? n - 1 : 1);
-  if (c == 0) *stored.weight = stored.decay * *stored.weight + 1;
-}
-
-__global__ void Divide(int count, const float* sum, const float* weight,
-                       float* mean) {
-  const int i = blockIdx.x * kThreads + threadIdx.x;
-  if (i < count) mean[i] = (*weight == 0 ? 0 : 1 / *weight) * sum[i];
-}
-
-__global__ void MapValues(ChannelLayout layout, ChannelMap map, const float* x,
-                          float* z, float* y) {
-  const Walk walk(layout);
-  const Coefficients k(map, blockIdx.x);
-  for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
-    const unsigned i = walk.at(j);
-    const float normal = (x[i] - k.mean) * k.gain, v = k.v(normal);
-    if (z) z[i] = normal;
-    y[i] = v > 0 ? v : k.slope * v + 0.f;  // The sum turns -0 into 0.
-  }
-}
-
-__global__ void PartSums(ChannelLayout layout, ChannelMap map,
-                         const float* __restrict__ z,
-                         const float* __restrict__ dy,
-                         BlockSums* __restrict__ parts) {
-  const Walk walk(layout);
-  const Coefficients k(map, blockIdx.x);
-  float sum = 0, dot = 0;
-  for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
-    const unsigned i = walk.at(j);
-    const float normal = z ? z[i] : 0, dv = k.dv(normal, dy[i]);
-    sum += dv;
-    dot += dv * normal;
-  }
-  sum = BlockSum(sum);
-  dot = BlockSum(dot);
-  if (threadIdx.x == 0) parts[blockIdx.x * gridDim.y + blockIdx.y] = {sum, dot};
-}
-
-/// `parts` is null when no sum is needed.
-__global__ void Gradients(ChannelLayout layout, ChannelMap map, bool measured,
-                          const BlockSums* parts, const float* z,
-                          const float* dy, ChannelDiffs diffs) {
-  const Walk walk(layout);
-  const int c = blockIdx.x;
-  float sum = 0, dot = 0;
-  for (unsigned p = 0; parts && p < gridDim.y; ++p) {
-    sum += parts[c * gridDim.y + p].dv;
-    dot += parts[c * gridDim.y + p].dv_z;
-  }
-  if (walk.first() == 0) {
-    if (diffs.scale) diffs.scale[c] += dot;
-    if (diffs.bias) diffs.bias[c] += sum;
-  }
-  if (!diffs.x) return;
-  const Coefficients k(map, c);
-  const float mean_dv = measured ? sum / walk.size : 0;
-  const float mean_dv_z = measured ? dot / walk.size : 0;
-  for (unsigned j = walk.first(); j < walk.size; j += walk.step()) {
-    const unsigned i = walk.at(j);
-    const float normal = z ? z[i] : 0;
-    diffs.x[i] = (k.dv(normal, dy[i]) - mean_dv - mean_dv_z * normal) *
-                 (k.scale * k.gain);
+template <typename T>
+__global__ void GatherWindows(PoolShape s, unsigned inputs,
+                              const T* __restrict__ dy,
+                              const Winner* __restrict__ winners,
+                              T* __restrict__ dx) {
+  FOR_EACH_VALUE(k, inputs) {
+    const Position p(k, s.rows.in, s.columns.in, s.channels);
+    const Range rows = s.rows.Outputs(p.h), columns = s.columns.Outputs(p.w);
+    float sum = 0;
+    for (int i = rows.begin; i < rows.end; ++i) {
+      for (int j = columns.begin; j < columns.end; ++j) {
+        const int at =
+            ((p.image * s.rows.out + i) * s.columns.out + j) * s.channels + p.c;
+        if (s.kind == PoolShape::kAverage) {
+          sum += Load(dy[at]) * s.Share(i, j);
+        } else if (winners[at] == s.Place(i, j, p.h, p.w)) {
+          sum += Load(dy[at]);
+        }
+      }
+    }
+    Store(sum, dx[k]);
   }
 }
 
@@ -195,105 +114,188 @@ static_assert(sizeof(SgdUpdates) <= 4096);
 
 __global__ void UpdateParameters(const SgdUpdates updates) {
   const SgdUpdate u = updates.each[blockIdx.y];
-  const unsigned count = u.count;
-  for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < count;
-       i += gridDim.x * kThreads) {
-    const float pull = u.decay != 0 ? u.decay * u.data[i] : 0;
-    const float step =
-        u.momentum * u.history[i] + u.rate * (u.diff_scale * u.diff[i] + pull);
-    u.history[i] = step;
-    u.diff[i] = step;
-    u.data[i] -= step;
-  }
+  FOR_EACH_VALUE(i, static_cast<unsigned>(u.count)) u.Apply(i);
 }
 
-template <typename... Parameters, typename... Arguments>
-void Launch(void (*kernel)(Parameters...), dim3 grid, Arguments... arguments) {
-  cudaLaunchConfig_t config = {};
-  config.gridDim = grid;
-  config.blockDim = kThreads;
-  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA could not start an engine: ") +
-                             cudaGetErrorString(error));
-  }
-}
+#undef FOR_EACH_VALUE
 
-dim3 GridFor(int count) { return dim3((count - 1) / kThreads + 1); }
+dim3 GridFor(int64_t count) {
+  return dim3(std::clamp<int64_t>(CeilDiv(count, kThreads), 1, 1 << 20));
+}
 
 /// Enough blocks to fill a card, with some values for each thread, and never
-/// a block with none.
-dim3 GridFor(ChannelLayout layout) {
-  const int64_t parts = std::min<int64_t>(layout.per_channel() / (4 * kThreads),
-                                          4096 / layout.channels);
-  return dim3(layout.channels, std::clamp<int64_t>(parts, 1, 64));
+/// a block with none. One thread adds up a channel's parts, so sums take fewer.
+dim3 GridFor(ChannelLayout layout, bool sums) {
+  const int lanes = LanesOf(layout), groups = CeilDiv(layout.channels, lanes);
+  const int64_t parts = std::min<int64_t>(
+      layout.per_channel() * lanes / (4 * kThreads), 4096 / groups);
+  return dim3(groups, std::clamp<int64_t>(parts, 1, sums ? 256 : 4096));
 }
 
+/// So that an argument takes its parameter's type, before it becomes a key.
 template <typename T>
-T* PartsFor(dim3 grid) {
-  return static_cast<T*>(GpuScratch(sizeof(T) * grid.x * grid.y));
-}
+using Exactly = std::enable_if_t<true, T>;
 
 class CudaDevice : public Device {
  public:
-  std::unique_ptr<Convolver> MakeConvolver(
-      const ConvShape& shape) const override {
-    return MakeCudnnConvolver(shape);
+  explicit CudaDevice(bool graphs)
+      : Device([this](size_t size) {
+          // Held work may use a chunk that the pool has dropped, so a chunk
+          // lives until that work is on the stream.
+          return Memory(chunks_.emplace_back(AllocateOnCard(size)));
+        }),
+        queue_(graphs) {}
+
+  bool channels_last() const override { return queue_.graphs(); }
+  bool has_bfloat() const override {
+    return queue_.graphs() && CardHasBfloat();
   }
 
-  void Measure(ChannelLayout layout, const float* x, float* mean,
-               float* variance, StoredStatistics stored) const override {
-    if (layout.count() == 0) return;
-    const dim3 grid = GridFor(layout);
-    BlockMoments* parts = PartsFor<BlockMoments>(grid);
-    Launch(PartMoments, grid, layout, x, parts);
-    Launch(JoinMoments, GridFor(layout.channels), layout.channels,
-           static_cast<int>(grid.y), parts, mean, variance, stored);
+  void Submit() override {
+    queue_.Submit();
+    chunks_.remove_if(
+        [](const Memory& chunk) { return chunk.use_count() == 1; });
+  }
+  void Discard() override { queue_.Discard(); }
+
+  std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
+    return MakeCudnnConvolver(shape, *this, queue_);
   }
 
-  void Average(int count, const float* sum, const float* weight,
-               float* mean) const override {
-    Launch(Divide, GridFor(count), count, sum, weight, mean);
+  void Transpose(Transposition s, const void* from, void* to) override {
+    WithType(s.from, [&](auto source) {
+      WithType(s.to, [&](auto target) {
+        using From = decltype(source);
+        using To = decltype(target);
+        Push(TransposeValues<From, To>,
+             GridFor(int64_t{s.matrices} * s.rows * s.columns), s,
+             static_cast<const From*>(from), static_cast<To*>(to));
+      });
+    });
   }
 
-  void Map(ChannelLayout layout, const ChannelMap& map, const float* x,
-           float* z, float* y) const override {
-    if (layout.count() == 0) return;
-    Launch(MapValues, GridFor(layout), layout, map, x, z, y);
+  void CopyRows(Type type, int rows, int width, const void* from,
+                int from_pitch, void* to, int to_pitch) override {
+    WithType(type, [&](auto value) {
+      using T = decltype(value);
+      Push(CopyValues<T>, GridFor(int64_t{rows} * width), rows, width,
+           static_cast<const T*>(from), from_pitch, static_cast<T*>(to),
+           to_pitch);
+    });
+  }
+
+  void Measure(ChannelLayout layout, const void* x, float* mean,
+               float* variance, StoredStatistics stored) override {
+    const dim3 grid = GridFor(layout, true);
+    BlockMoments* parts = Parts<BlockMoments>(layout, grid);
+    WithType(layout.type, [&](auto value) {
+      using T = decltype(value);
+      Push(PartMoments<T>, grid, layout, static_cast<const T*>(x), parts);
+    });
+    Push(JoinMoments, GridFor(layout.channels), layout.channels, grid.y, parts,
+         mean, variance, stored);
+  }
+
+  void Recall(int channels, const float* means, const float* variances,
+              const float* weight, float* mean, float* variance) override {
+    Push(RecallStatistics, GridFor(channels), channels, means, variances,
+         weight, mean, variance);
+  }
+
+  void Map(ChannelLayout layout, const ChannelMap& map, const void* x,
+           const void* addend, void* y) override {
+    WithType(layout.type, [&](auto value) {
+      using T = decltype(value);
+      Push(MapValues<T>, GridFor(layout, false), layout, map,
+           static_cast<const T*>(x), static_cast<const T*>(addend),
+           static_cast<T*>(y));
+    });
   }
 
   void MapBackward(ChannelLayout layout, const ChannelMap& map, bool measured,
-                   const float* z, const float* dy,
-                   ChannelDiffs diffs) const override {
-    if (layout.count() == 0) return;
-    const dim3 grid = GridFor(layout);
-    BlockSums* parts = nullptr;
-    if (measured || diffs.scale || diffs.bias) {
-      parts = PartsFor<BlockSums>(grid);
-      Launch(PartSums, grid, layout, map, z, dy, parts);
-    }
-    Launch(Gradients, grid, layout, map, measured, parts, z, dy, diffs);
+                   const void* x, const void* dy, ChannelDiffs diffs) override {
+    WithType(layout.type, [&](auto value) {
+      using T = decltype(value);
+      const T *in = static_cast<const T*>(x), *diff = static_cast<const T*>(dy);
+      GradientSums* parts = nullptr;
+      if (measured || diffs.scale || diffs.bias || diffs.slopes) {
+        const dim3 grid = GridFor(layout, true);
+        parts = Parts<GradientSums>(layout, grid);
+        Push(PartSums<T>, grid, layout, map, in, diff, parts);
+        Push(JoinSums, GridFor(layout.channels), layout.channels, grid.y, parts,
+             diffs);
+      }
+      if (!diffs.x) return;
+      Push(InputGradients<T>, GridFor(layout, false), layout, map,
+           measured ? parts : nullptr, in, diff, static_cast<T*>(diffs.x));
+    });
   }
 
-  void Update(const std::vector<SgdUpdate>& updates) const override {
-    for (size_t first = 0; first < updates.size(); first += SgdUpdates::kMost) {
-      SgdUpdates some{};
-      const unsigned count =
-          std::min<size_t>(SgdUpdates::kMost, updates.size() - first);
-      std::copy_n(&updates[first], count, some.each);
-      int largest = 0;
-      for (const SgdUpdate& u : some.each) largest = std::max(largest, u.count);
-      const int blocks = std::clamp(largest / (8 * kThreads), 1, 512);
-      Launch(UpdateParameters, dim3(blocks, count), some);
-    }
+  void Reduce(const PoolShape& s, const void* x, void* y,
+              Winner* winners) override {
+    const int outputs = s.images * s.rows.out * s.columns.out * s.channels;
+    WithType(s.type, [&](auto value) {
+      using T = decltype(value);
+      Push(ReduceWindows<T>, GridFor(outputs), s, outputs,
+           static_cast<const T*>(x), static_cast<T*>(y), winners);
+    });
   }
+
+  void ReduceBackward(const PoolShape& s, const void* dy, const Winner* winners,
+                      void* dx) override {
+    const int inputs = s.images * s.rows.in * s.columns.in * s.channels;
+    WithType(s.type, [&](auto value) {
+      using T = decltype(value);
+      Push(GatherWindows<T>, GridFor(inputs), s, inputs,
+           static_cast<const T*>(dy), winners, static_cast<T*>(dx));
+    });
+  }
+
+ private:
+  template <typename... Parameters>
+  void Push(void (*kernel)(Parameters...), dim3 grid,
+            Exactly<Parameters>... arguments) {
+    queue_.Push(
+        [=](cudaStream_t stream) {
+          cudaLaunchConfig_t config = {};
+          config.gridDim = grid;
+          config.blockDim = kThreads;
+          config.stream = stream;
+          centerloss::cuda::Check(
+              cudaLaunchKernelEx(&config, kernel, arguments...));
+        },
+        kernel, arguments...);
+  }
+
+  /// Good until the pool next lends, since later work runs after this.
+  template <typename T>
+  T* Parts(ChannelLayout layout, dim3 grid) {
+    return static_cast<T*>(
+        pool.Borrow(sizeof(T) * layout.channels * grid.y).get());
+  }
+
+  GpuQueue queue_;
+  std::list<Memory> chunks_;
 };
 
 }  // namespace
 
-const Device& GpuDevice() {
-  static const CudaDevice device;
-  return device;
+std::unique_ptr<Device> MakeGpuDevice(bool graphs) {
+  return std::make_unique<CudaDevice>(graphs);
+}
+
+void UpdateOnGpu(const std::vector<SgdUpdate>& updates) {
+  for (size_t first = 0; first < updates.size(); first += SgdUpdates::kMost) {
+    SgdUpdates some{};
+    const unsigned count =
+        std::min<size_t>(SgdUpdates::kMost, updates.size() - first);
+    std::copy_n(&updates[first], count, some.each);
+    int largest = 0;
+    for (const SgdUpdate& u : some.each) largest = std::max(largest, u.count);
+    const int blocks = std::clamp(largest / (8 * kThreads), 1, 512);
+    centerloss::cuda::Launch(UpdateParameters, dim3(blocks, count), kThreads,
+                             some);
+  }
 }
 
 }  // namespace caffe::engines

@@ -1,33 +1,31 @@
 // InnerProduct and Softmax on the CPU: the head of a net with many classes.
 
 #include <algorithm>
-#include <cmath>
-#include <dnnl.hpp>
 
+#include "caffe/engines/cpu_device.hpp"
 #include "caffe/engines/layers.hpp"
-#include "caffe/engines/parallel.hpp"
+#include "caffe/engines/onednn.hpp"
+#include "caffe/util/simd.hpp"
+#include "centerloss/exp.hpp"
 
 namespace caffe::engines {
 namespace {
 
-/// c = a b + beta c, all row-major, where c is m x n and a flag transposes.
-void Gemm(bool flip_a, bool flip_b, int m, int n, int k, const float* a,
-          const float* b, float beta, float* c) {
-  CHECK(dnnl::sgemm(flip_a ? 'T' : 'N', flip_b ? 'T' : 'N', m, n, k, 1, a,
-                    flip_a ? m : k, b, flip_b ? k : n, beta, c,
-                    n) == dnnl::status::success);
-}
-
-void SoftmaxRow(int size, const float* x, float* y) {
+CAFFE_SIMD_CLONES void SoftmaxRow(int size, const float* x, float* y) {
   float largest = x[0];
 #pragma omp simd reduction(max : largest)
-  for (int i = 0; i < size; ++i) largest = std::max(largest, x[i]);
+  for (int i = 0; i < size; ++i) largest = x[i] > largest ? x[i] : largest;
   double sum = 0;
-  for (int i = 0; i < size; ++i) y[i] = std::exp(x[i] - largest);
 #pragma omp simd reduction(+ : sum)
-  for (int i = 0; i < size; ++i) sum += y[i];
+  for (int i = 0; i < size; ++i)
+    sum += y[i] = centerloss::ExpOfNegative(x[i] - largest);
   const float total = sum;
+#pragma omp simd
   for (int i = 0; i < size; ++i) y[i] /= total;
+}
+
+Matrix Dense(const float* values, int rows, int columns) {
+  return {values, rows, columns, columns};
 }
 
 }  // namespace
@@ -39,8 +37,9 @@ void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
   for (int i = 0; bias_term_ && i < M_; ++i) {
     std::copy_n(blobs_[1]->cpu_data(), N_, y + i * N_);
   }
-  Gemm(false, true, M_, N_, K_, bottom[0]->cpu_data(), blobs_[0]->cpu_data(),
-       bias_term_, y);
+  Multiply(Dense(bottom[0]->cpu_data(), M_, K_),
+           Dense(blobs_[0]->cpu_data(), N_, K_).t(), Dense(y, M_, N_),
+           bias_term_);
 }
 
 void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
@@ -50,17 +49,16 @@ void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
   }
   const float* dy = top[0]->cpu_diff();
   if (param_propagate_down(0)) {
-    Gemm(true, false, N_, K_, M_, dy, bottom[0]->cpu_data(), 1,
-         blobs_[0]->mutable_cpu_diff());
+    Multiply(Dense(dy, M_, N_).t(), Dense(bottom[0]->cpu_data(), M_, K_),
+             Dense(blobs_[0]->mutable_cpu_diff(), N_, K_), true);
   }
-  if (param_propagate_down(1)) {
-    ChannelDiffs diffs;
-    diffs.bias = blobs_[1]->mutable_cpu_diff();
-    CpuDevice().MapBackward({M_, N_, 1}, {}, false, nullptr, dy, diffs);
+  if (bias_term_ && param_propagate_down(1)) {
+    float* sums = blobs_[1]->mutable_cpu_diff();
+    for (int i = 0; i < M_; ++i) AddFloats(N_, dy + i * N_, sums);
   }
   if (propagate_down[0]) {
-    Gemm(false, false, M_, K_, N_, dy, blobs_[0]->cpu_data(), 0,
-         bottom[0]->mutable_cpu_diff());
+    Multiply(Dense(dy, M_, N_), Dense(blobs_[0]->cpu_data(), N_, K_),
+             Dense(bottom[0]->mutable_cpu_diff(), M_, K_), false);
   }
 }
 

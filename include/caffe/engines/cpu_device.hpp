@@ -1,0 +1,47 @@
+#ifndef CAFFE_ENGINES_CPU_DEVICE_HPP_
+#define CAFFE_ENGINES_CPU_DEVICE_HPP_
+
+#include "caffe/engines/device.hpp"
+
+namespace caffe::engines {
+
+/// The Device for OpenMP's threads. Each takes the same share of the batch in
+/// every kernel, and so finds its images in its own cache.
+class CpuDevice final : public Device {
+ public:
+  using Device::Device;
+
+  bool has_bfloat() const override;
+  std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
+    return MakeCpuConvolver(shape);
+  }
+  void Transpose(Transposition shape, const void* from, void* to) override;
+  void CopyRows(Type type, int rows, int width, const void* from,
+                int from_pitch, void* to, int to_pitch) override;
+  void Measure(ChannelLayout layout, const void* x, float* mean,
+               float* variance, StoredStatistics stored) override;
+  void Recall(int channels, const float* means, const float* variances,
+              const float* weight, float* mean, float* variance) override;
+  void Map(ChannelLayout layout, const ChannelMap& map, const void* x,
+           const void* addend, void* y) override;
+  void MapBackward(ChannelLayout layout, const ChannelMap& map, bool measured,
+                   const void* x, const void* dy, ChannelDiffs diffs) override;
+  void Reduce(const PoolShape& shape, const void* x, void* y,
+              Winner* winners) override;
+  void ReduceBackward(const PoolShape& shape, const void* dy,
+                      const Winner* winners, void* dx) override;
+};
+
+// For the convolvers. These two run on the calling thread.
+
+/// Transposes one matrix, whose rows are `from_pitch` apart.
+void TransposeFloats(int rows, int columns, const float* from,
+                     int64_t from_pitch, float* to, int64_t to_pitch);
+void AddFloats(int64_t count, const float* term, float* sum);
+
+/// Writes floats as `type`, on all threads.
+void ConvertFloats(int64_t count, const float* from, Type type, void* to);
+
+}  // namespace caffe::engines
+
+#endif  // CAFFE_ENGINES_CPU_DEVICE_HPP_

@@ -1,0 +1,38 @@
+#ifndef CAFFE_ENGINES_SHARES_HPP_
+#define CAFFE_ENGINES_SHARES_HPP_
+
+#include <omp.h>
+
+#include <cstdint>
+#include <exception>
+#include <vector>
+
+namespace caffe::engines {
+
+/// Where share i starts, when `count` things are cut into `shares` runs.
+constexpr int64_t ShareStart(int64_t count, int shares, int i) {
+  return count * i / shares;
+}
+
+/// Calls body(i) for each share, on threads that each act as the only one
+/// towards the libraries that they call. `body` may throw.
+template <typename Body>
+void ForEachShare(int shares, const Body& body) {
+  std::vector<std::exception_ptr> errors(shares);
+#pragma omp parallel for schedule(static) if (shares > 1)
+  for (int i = 0; i < shares; ++i) {
+    omp_set_num_threads(1);  // Ends with the region.
+    try {
+      body(i);
+    } catch (...) {
+      errors[i] = std::current_exception();
+    }
+  }
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+}  // namespace caffe::engines
+
+#endif  // CAFFE_ENGINES_SHARES_HPP_

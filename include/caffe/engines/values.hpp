@@ -1,0 +1,61 @@
+// The two types that activations have. Arithmetic is in float for both.
+
+#ifndef CAFFE_ENGINES_VALUES_HPP_
+#define CAFFE_ENGINES_VALUES_HPP_
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "caffe/engines/parallel.hpp"
+#include "caffe/step.hpp"
+
+namespace caffe::engines {
+
+enum class Type { kFloat, kBfloat };
+
+/// The upper half of a float.
+enum class Bfloat : uint16_t {};
+
+constexpr size_t SizeOf(Type type) { return type == Type::kFloat ? 4 : 2; }
+
+CAFFE_HOST_DEVICE CAFFE_INLINE float Load(float value) { return value; }
+
+CAFFE_HOST_DEVICE CAFFE_INLINE float Load(Bfloat value) {
+  const uint32_t bits = static_cast<uint32_t>(value) << 16;
+  float wide;
+  memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+CAFFE_HOST_DEVICE CAFFE_INLINE void Store(float value, float& to) {
+  to = value;
+}
+
+/// Rounds to the nearest, and ties to even.
+CAFFE_HOST_DEVICE CAFFE_INLINE void Store(float value, Bfloat& to) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  // The carry could turn a NaN into a number.
+  bits = value == value ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000;
+  to = static_cast<Bfloat>(bits >> 16);
+}
+
+/// Calls body(T()), where T is the C++ type.
+template <typename Body>
+void WithType(Type type, const Body& body) {
+  type == Type::kFloat ? body(float()) : body(Bfloat());
+}
+
+/// The address of an array's value number `index`.
+inline void* At(void* values, Type type, int64_t index) {
+  return static_cast<char*>(values) + index * SizeOf(type);
+}
+
+inline const void* At(const void* values, Type type, int64_t index) {
+  return At(const_cast<void*>(values), type, index);
+}
+
+}  // namespace caffe::engines
+
+#endif  // CAFFE_ENGINES_VALUES_HPP_

@@ -1,0 +1,292 @@
+// The per-channel kernels on the CPU.
+//
+// An array is read as lines of whole pixels, long enough to fill the vectors
+// however few the channels are. Position j of every line belongs to the same
+// channel, so a kernel spreads its coefficients into lanes once, runs plain
+// vector loops, and folds its lanes of sums at the end.
+
+#include <omp.h>
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "caffe/engines/cpu_device.hpp"
+#include "caffe/engines/memory.hpp"
+#include "caffe/engines/shares.hpp"
+#include "caffe/util/simd.hpp"
+
+namespace caffe::engines {
+namespace {
+
+/// Values from `begin` to `end`, in lines of `width`. The last may be shorter.
+struct Lines {
+  int64_t begin, end;
+  int width;
+
+  CAFFE_INLINE int size(int64_t at) const {
+    return std::min<int64_t>(width, end - at);
+  }
+};
+
+/// dx = gain dv - offset - tilt (x - mean), and the rest as in Coefficients.
+struct Lanes {
+  float *mean, *gain, *bias, *slope, *offset, *tilt;
+};
+
+constexpr int kSums = 3;
+using Sums = std::array<float*, kSums>;
+
+CAFFE_SIMD_CLONES void SpreadMap(const ChannelMap map, int channels,
+                                 const Lanes lanes) {
+#pragma omp simd
+  for (int c = 0; c < channels; ++c) {
+    const Coefficients k(map, c);
+    lanes.mean[c] = k.mean;
+    lanes.gain[c] = k.gain;
+    lanes.bias[c] = k.bias;
+    lanes.slope[c] = k.slope;
+  }
+}
+
+CAFFE_SIMD_CLONES void AddLanes(int size, const float* lanes, double* sums) {
+  for (int j = 0; j < size; ++j) sums[j] += lanes[j];
+}
+
+/// How an array is shared among the threads.
+class Sweep {
+ public:
+  Sweep(ChannelLayout layout, const ChannelMap& map)
+      : count_(layout.count()),
+        channels_(layout.channels),
+        width_(Width(channels_)),
+        shares_(count_ < kWorthThreads ? 1 : omp_get_max_threads()) {
+    const auto a = HostScratch(std::vector(6, sizeof(float) * width_));
+    lanes = {a[0], a[1], a[2], a[3], a[4], a[5]};
+    SpreadMap(map, channels_, lanes);
+    std::fill_n(lanes.offset, width_, 0.f);
+    std::fill_n(lanes.tilt, width_, 0.f);
+    for (float* lane : {a[0], a[1], a[2], a[3]}) Repeat(lane);
+  }
+
+  /// Fills a line from its first pixel.
+  void Repeat(float* lane) const {
+    for (int j = channels_; j < width_; ++j) lane[j] = lane[j - channels_];
+  }
+
+  template <typename Body>
+  void Run(const Body& body) const {
+    ParallelFor(shares_, count_, [&](int i) { body(Share(i)); });
+  }
+
+  /// Runs body(lines, sums), which adds to lanes of sums. Returns sum k of
+  /// channel c at k * channels + c. Floats hold only a few lines' worth.
+  template <typename Body>
+  std::vector<double> Sum(const Body& body) const {
+    constexpr int64_t kLinesInFloats = 128;
+    const int size = kSums * width_;
+    std::vector<double> parts(int64_t{shares_} * size);
+    thread_local Scratch scratch;
+    const auto floats =
+        scratch.Arrays(std::vector(shares_, sizeof(float) * size + 1024));
+    ParallelFor(shares_, count_, [&](int64_t i) {
+      const Lines share = Share(i);
+      float* own = floats[i];
+      const int64_t step = kLinesInFloats * width_;
+      for (int64_t at = share.begin; at < share.end; at += step) {
+        std::fill_n(own, size, 0.f);
+        body(Lines{at, std::min(at + step, share.end), width_},
+             Sums{own, own + width_, own + 2 * width_});
+        AddLanes(size, own, &parts[i * size]);
+      }
+    });
+    std::vector<double> totals(kSums * channels_);
+    for (int64_t line = 0; line < shares_ * kSums; ++line) {
+      double* total = &totals[line % kSums * channels_];
+      for (int j = 0; j < width_; j += channels_) {
+        const double* part = &parts[line * width_ + j];
+        for (int c = 0; c < channels_; ++c) total[c] += part[c];
+      }
+    }
+    return totals;
+  }
+
+  Lanes lanes;
+
+ private:
+  static int Width(int channels) {
+    constexpr int kLong = 256, kVector = 32;
+    if (channels >= kLong) return channels;
+    const int whole = std::lcm(channels, kVector);
+    const int unit = whole <= 4 * kLong ? whole : channels;
+    return CeilDiv(kLong, unit) * unit;
+  }
+
+  Lines Share(int i) const {
+    const int64_t lines = CeilDiv(count_, width_);
+    return {ShareStart(lines, shares_, i) * width_,
+            std::min(ShareStart(lines, shares_, i + 1) * width_, count_),
+            width_};
+  }
+
+  int64_t count_;
+  int channels_, width_, shares_;
+};
+
+/// Sums x - mean and its square.
+template <typename T>
+CAFFE_SIMD_CLONES void Moments(const Lines lines, const float* mean, const T* x,
+                               const Sums sums) {
+  float *sum = sums[0], *squares = sums[1];
+  for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
+    const int size = lines.size(at);
+#pragma omp simd
+    for (int j = 0; j < size; ++j) {
+      const float offset = Load(x[at + j]) - mean[j];
+      sum[j] += offset;
+      squares[j] += offset * offset;
+    }
+  }
+}
+
+template <typename T, bool kAdds>
+CAFFE_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
+                                const T* addend, T* y) {
+  for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
+    const int size = lines.size(at);
+#pragma omp simd
+    for (int j = 0; j < size; ++j) {
+      float v = (Load(x[at + j]) - k.mean[j]) * k.gain[j] + k.bias[j];
+      if (kAdds) v += Load(addend[at + j]);
+      Store(Rectified(v, k.slope[j]), y[at + j]);
+    }
+  }
+}
+
+/// Sums dv, dv (x - mean) and the slope's gradient, and writes dx.
+template <typename T, bool kSum, bool kWrite>
+CAFFE_SIMD_CLONES void Gradients(const Lines lines, const Lanes k, const T* x,
+                                 const T* dy, const Sums sums, T* dx) {
+  float *sum = sums[0], *dot = sums[1], *bend = sums[2];
+  for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
+    const int size = lines.size(at);
+#pragma omp simd
+    for (int j = 0; j < size; ++j) {
+      const float centered = Load(x[at + j]) - k.mean[j];
+      const float v = centered * k.gain[j] + k.bias[j];
+      const float diff = Load(dy[at + j]), dv = Gated(diff, v, k.slope[j]);
+      if (kSum) {
+        sum[j] += dv;
+        dot[j] += dv * centered;
+        bend[j] += diff * (v > 0 ? 0 : v);
+      }
+      if (kWrite) {
+        const float pull = kSum ? 0 : k.offset[j] + k.tilt[j] * centered;
+        Store(k.gain[j] * dv - pull, dx[at + j]);
+      }
+    }
+  }
+}
+
+template <typename T>
+void MeasureAs(ChannelLayout layout, const T* x, float* mean, float* variance,
+               StoredStatistics stored) {
+  // E(x^2) - E(x)^2 cancels, unless x is measured from somewhere near its mean.
+  constexpr int kSamples = 8;
+  const int channels = layout.channels;
+  std::fill_n(mean, channels, 0.f);
+  for (int64_t i = 0; i < kSamples; ++i) {
+    const T* pixel = x + (i * 40503 + 17) % layout.outer * channels;
+    for (int c = 0; c < channels; ++c) mean[c] += Load(pixel[c]) / kSamples;
+  }
+  const Sweep sweep(layout, {mean});
+  const std::vector<double> totals = sweep.Sum([&](Lines lines, Sums sums) {
+    Moments(lines, sweep.lanes.mean, x, sums);
+  });
+  const double n = layout.outer;
+  for (int c = 0; c < channels; ++c) {
+    const double shift = totals[c] / n, average = mean[c] + shift;
+    const double scatter =
+        std::max(totals[channels + c] - shift * totals[c], 0.0);
+    mean[c] = average;
+    variance[c] = scatter / n;
+    stored.Add(c, n, average, scatter);
+  }
+}
+
+template <typename T>
+void MapBackwardAs(ChannelLayout layout, const ChannelMap& map, bool measured,
+                   const T* x, const T* dy, ChannelDiffs diffs) {
+  const Sweep sweep(layout, map);
+  const Lanes& lanes = sweep.lanes;
+  T* dx = static_cast<T*>(diffs.x);
+  if (measured || diffs.scale || diffs.bias || diffs.slopes) {
+    const bool at_once = dx && !measured;
+    const std::vector<double> totals = sweep.Sum([&](Lines lines, Sums sums) {
+      at_once ? Gradients<T, true, true>(lines, lanes, x, dy, sums, dx)
+              : Gradients<T, true, false>(lines, lanes, x, dy, sums, dx);
+    });
+    for (int c = 0, channels = layout.channels; c < channels; ++c) {
+      const Coefficients k(map, c);
+      const double dot = totals[channels + c] * k.inverse_deviation;
+      if (diffs.bias) diffs.bias[c] += totals[c];
+      if (diffs.scale) diffs.scale[c] += dot;
+      if (diffs.slopes) diffs.slopes[c] += totals[2 * channels + c];
+      lanes.offset[c] = k.gain * totals[c] / layout.outer;
+      lanes.tilt[c] = k.gain * k.inverse_deviation * dot / layout.outer;
+    }
+    if (!measured) return;
+    sweep.Repeat(lanes.offset);
+    sweep.Repeat(lanes.tilt);
+  }
+  if (!dx) return;
+  sweep.Run([&](Lines lines) {
+    Gradients<T, false, true>(lines, lanes, x, dy, {}, dx);
+  });
+}
+
+}  // namespace
+
+void CpuDevice::Measure(ChannelLayout layout, const void* x, float* mean,
+                        float* variance, StoredStatistics stored) {
+  WithType(layout.type, [&](auto type) {
+    using T = decltype(type);
+    MeasureAs(layout, static_cast<const T*>(x), mean, variance, stored);
+  });
+}
+
+void CpuDevice::Recall(int channels, const float* means, const float* variances,
+                       const float* weight, float* mean, float* variance) {
+  const float factor = *weight == 0 ? 0 : 1 / *weight;
+  for (int c = 0; c < channels; ++c) {
+    mean[c] = factor * means[c];
+    variance[c] = factor * variances[c];
+  }
+}
+
+void CpuDevice::Map(ChannelLayout layout, const ChannelMap& map, const void* x,
+                    const void* addend, void* y) {
+  const Sweep sweep(layout, map);
+  WithType(layout.type, [&](auto type) {
+    using T = decltype(type);
+    const T *in = static_cast<const T*>(x),
+            *more = static_cast<const T*>(addend);
+    T* out = static_cast<T*>(y);
+    sweep.Run([&](Lines lines) {
+      more ? MapLines<T, true>(lines, sweep.lanes, in, more, out)
+           : MapLines<T, false>(lines, sweep.lanes, in, more, out);
+    });
+  });
+}
+
+void CpuDevice::MapBackward(ChannelLayout layout, const ChannelMap& map,
+                            bool measured, const void* x, const void* dy,
+                            ChannelDiffs diffs) {
+  WithType(layout.type, [&](auto type) {
+    using T = decltype(type);
+    MapBackwardAs(layout, map, measured, static_cast<const T*>(x),
+                  static_cast<const T*>(dy), diffs);
+  });
+}
+
+}  // namespace caffe::engines

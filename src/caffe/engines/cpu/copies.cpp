@@ -1,0 +1,179 @@
+// Moving values between layouts and types, and the SGD update.
+
+#include <algorithm>
+#include <cstring>
+
+#include "caffe/engines/cpu_device.hpp"
+#include "caffe/engines/parallel.hpp"
+#include "caffe/engines/shares.hpp"
+#include "caffe/util/simd.hpp"
+
+namespace caffe::engines {
+namespace {
+
+using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
+using Order = int __attribute__((vector_size(32)));
+using Halves = uint16_t __attribute__((vector_size(16), aligned(2), may_alias));
+
+CAFFE_INLINE void LoadEight(const float* from, Eight& v) {
+  v = *reinterpret_cast<const Eight*>(from);
+}
+
+CAFFE_INLINE void LoadEight(const Bfloat* from, Eight& v) {
+  const Halves halves = *reinterpret_cast<const Halves*>(from);
+  v = reinterpret_cast<Eight>(__builtin_convertvector(halves, Order) << 16);
+}
+
+CAFFE_INLINE void StoreEight(const Eight& v, float* to) {
+  *reinterpret_cast<Eight*>(to) = v;
+}
+
+CAFFE_INLINE void StoreEight(const Eight& v, Bfloat* to) {
+#pragma omp simd
+  for (int i = 0; i < 8; ++i) Store(v[i], to[i]);
+}
+
+CAFFE_INLINE void TransposeEight(Eight (&v)[8]) {
+  Eight a[8], b[8];
+  for (int i = 0; i < 8; i += 2) {
+    a[i] = __builtin_shuffle(v[i], v[i + 1], Order{0, 8, 1, 9, 4, 12, 5, 13});
+    a[i + 1] =
+        __builtin_shuffle(v[i], v[i + 1], Order{2, 10, 3, 11, 6, 14, 7, 15});
+  }
+  for (int i = 0; i < 4; ++i) {
+    const int k = i / 2 * 4 + i % 2;
+    b[2 * i] =
+        __builtin_shuffle(a[k], a[k + 2], Order{0, 1, 8, 9, 4, 5, 12, 13});
+    b[2 * i + 1] =
+        __builtin_shuffle(a[k], a[k + 2], Order{2, 3, 10, 11, 6, 7, 14, 15});
+  }
+  for (int i = 0; i < 4; ++i) {
+    v[i] = __builtin_shuffle(b[i], b[i + 4], Order{0, 1, 2, 3, 8, 9, 10, 11});
+    v[i + 4] =
+        __builtin_shuffle(b[i], b[i + 4], Order{4, 5, 6, 7, 12, 13, 14, 15});
+  }
+}
+
+template <typename From, typename To>
+CAFFE_SIMD_CLONES void TransposeMatrix(int rows, int columns, const From* from,
+                                       int64_t from_pitch, To* to,
+                                       int64_t to_pitch) {
+  if (rows < 8 || columns < 8) {
+    for (int i = 0; i < rows; ++i) {
+      for (int j = 0; j < columns; ++j) {
+        Store(Load(from[i * from_pitch + j]), to[j * to_pitch + i]);
+      }
+    }
+    return;
+  }
+  // Bands of 16 rows fill whole cache lines. A last block overlaps the one
+  // before it.
+  for (int64_t band = 0; band < rows; band += 16) {
+    for (int64_t column = 0; column < columns; column += 8) {
+      for (int64_t row = band; row < rows && row < band + 16; row += 8) {
+        const int64_t i = std::min<int64_t>(row, rows - 8);
+        const int64_t j = std::min<int64_t>(column, columns - 8);
+        Eight v[8];
+        for (int k = 0; k < 8; ++k) {
+          LoadEight(from + (i + k) * from_pitch + j, v[k]);
+        }
+        TransposeEight(v);
+        for (int k = 0; k < 8; ++k) {
+          StoreEight(v[k], to + (j + k) * to_pitch + i);
+        }
+      }
+    }
+  }
+}
+
+template <typename From, typename To>
+CAFFE_SIMD_CLONES void ConvertPiece(int size, const From* from, To* to) {
+#pragma omp simd
+  for (int i = 0; i < size; ++i) Store(Load(from[i]), to[i]);
+}
+
+template <typename From, typename To>
+void ConvertAll(int64_t count, const From* from, To* to) {
+  ForEachPiece(count, [&](int64_t at, int size) {
+    ConvertPiece(size, from + at, to + at);
+  });
+}
+
+template <typename From, typename To>
+void TransposeAll(Transposition s, const From* from, To* to) {
+  const int64_t area = int64_t{s.rows} * s.columns;
+  if (s.rows == 1 || s.columns == 1) {
+    return ConvertAll(s.matrices * area, from, to);
+  }
+  // A block's lines stay in the cache on both sides.
+  constexpr int kSide = 256;
+  const int64_t down = CeilDiv(s.rows, kSide);
+  const int64_t blocks = down * CeilDiv(s.columns, kSide);
+  ParallelFor(s.matrices * blocks, s.matrices * area, [&](int64_t task) {
+    const int64_t at = task / blocks * area;
+    const int64_t i = task % down * kSide, j = task % blocks / down * kSide;
+    TransposeMatrix(std::min<int64_t>(kSide, s.rows - i),
+                    std::min<int64_t>(kSide, s.columns - j),
+                    from + at + i * s.columns + j, s.columns,
+                    to + at + j * s.rows + i, s.rows);
+  });
+}
+
+CAFFE_SIMD_CLONES void AddPiece(int64_t count, const float* term, float* sum) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) sum[i] += term[i];
+}
+
+CAFFE_SIMD_CLONES void UpdatePiece(const SgdUpdate u, int64_t at, int size) {
+#pragma omp simd
+  for (int64_t i = at; i < at + size; ++i) u.Apply(i);
+}
+
+}  // namespace
+
+void CpuDevice::Transpose(Transposition shape, const void* from, void* to) {
+  WithType(shape.from, [&](auto source) {
+    WithType(shape.to, [&](auto target) {
+      TransposeAll(shape, static_cast<const decltype(source)*>(from),
+                   static_cast<decltype(target)*>(to));
+    });
+  });
+}
+
+void CpuDevice::CopyRows(Type type, int rows, int width, const void* from,
+                         int from_pitch, void* to, int to_pitch) {
+  ParallelFor(rows, int64_t{rows} * width, [&](int64_t i) {
+    std::memcpy(At(to, type, i * to_pitch), At(from, type, i * from_pitch),
+                width * SizeOf(type));
+  });
+}
+
+void TransposeFloats(int rows, int columns, const float* from,
+                     int64_t from_pitch, float* to, int64_t to_pitch) {
+  TransposeMatrix(rows, columns, from, from_pitch, to, to_pitch);
+}
+
+void AddFloats(int64_t count, const float* term, float* sum) {
+  AddPiece(count, term, sum);
+}
+
+void ConvertFloats(int64_t count, const float* from, Type type, void* to) {
+  WithType(type, [&](auto target) {
+    ConvertAll(count, from, static_cast<decltype(target)*>(to));
+  });
+}
+
+void UpdateOnCpu(const std::vector<SgdUpdate>& updates) {
+  int64_t total = 0;
+  for (const SgdUpdate& update : updates) total += update.count;
+  // The threads meet once, not once for each parameter.
+  const int shares = omp_get_max_threads();
+  ParallelFor(shares, total, [&](int i) {
+    for (const SgdUpdate& update : updates) {
+      const int64_t at = ShareStart(update.count, shares, i);
+      UpdatePiece(update, at, ShareStart(update.count, shares, i + 1) - at);
+    }
+  });
+}
+
+}  // namespace caffe::engines

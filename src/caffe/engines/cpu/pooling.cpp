@@ -1,0 +1,137 @@
+// Pooling on the CPU, a block of channels at a time.
+
+#include <algorithm>
+#include <cfloat>
+
+#include "caffe/engines/cpu_device.hpp"
+#include "caffe/util/simd.hpp"
+
+namespace caffe::engines {
+namespace {
+
+constexpr int kBlock = 32;
+
+/// Output (i, j) of an image, for `size` channels.
+template <bool kMaximum, typename T>
+CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
+                              const T* x, T* y, Winner* winners) {
+  const Range rows = s.rows.Inputs(i), columns = s.columns.Inputs(j);
+  const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
+  alignas(64) float result[kBlock];
+  alignas(64) int winner[kBlock];
+  std::fill_n(result, kBlock, kMaximum && !empty ? -FLT_MAX : 0);
+  std::fill_n(winner, kBlock, kNoWinner);
+  for (int64_t h = rows.begin; h < rows.end; ++h) {
+    for (int w = columns.begin; w < columns.end; ++w) {
+      const T* pixel = x + (h * s.columns.in + w) * s.channels;
+      const int place = s.Place(i, j, h, w);
+#pragma omp simd
+      for (int c = 0; c < size; ++c) {
+        const float value = Load(pixel[c]), old = result[c];
+        if (kMaximum) winner[c] += (place - winner[c]) & -int{value > old};
+        result[c] = !kMaximum ? old + value : value > old ? value : old;
+      }
+    }
+  }
+  const float share = kMaximum ? 1 : s.Share(i, j);
+#pragma omp simd
+  for (int c = 0; c < size; ++c) Store(result[c] * share, y[c]);
+  if (!kMaximum || !winners) return;
+#pragma omp simd
+  for (int c = 0; c < size; ++c) winners[c] = winner[c];
+}
+
+template <bool kMaximum, typename T>
+CAFFE_SIMD_CLONES void ReduceRow(const PoolShape s, int64_t row, const T* x,
+                                 T* y, Winner* winners) {
+  const int i = row % s.rows.out;
+  x += row / s.rows.out * s.rows.in * s.columns.in * s.channels;
+  for (int j = 0; j < s.columns.out; ++j) {
+    for (int c = 0; c < s.channels; c += kBlock) {
+      const int64_t at = (row * s.columns.out + j) * s.channels + c;
+      Winner* own = winners ? winners + at : nullptr;
+      // The constant size lets the block stay in registers.
+      c + kBlock <= s.channels
+          ? ReduceBlock<kMaximum>(s, i, j, kBlock, x + c, y + at, own)
+          : ReduceBlock<kMaximum>(s, i, j, s.channels - c, x + c, y + at, own);
+    }
+  }
+}
+
+/// The gradient of input (h, w), from the outputs whose windows hold it.
+template <bool kMaximum, typename T>
+CAFFE_INLINE void GatherBlock(const PoolShape& s, int h, int w, Range rows,
+                              Range columns, int size, int64_t first,
+                              const T* dy, const Winner* winners, T* dx) {
+  alignas(64) float sum[kBlock] = {};
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    for (int j = columns.begin; j < columns.end; ++j) {
+      const int64_t at = first + (i * s.columns.out + j) * s.channels;
+      const int place = s.Place(i, j, h, w);
+      const float share = kMaximum ? 1 : s.Share(i, j);
+#pragma omp simd
+      for (int c = 0; c < size; ++c) {
+        const float diff = Load(dy[at + c]);
+        sum[c] += !kMaximum || winners[at + c] == place ? diff * share : 0;
+      }
+    }
+  }
+#pragma omp simd
+  for (int c = 0; c < size; ++c) Store(sum[c], dx[c]);
+}
+
+template <bool kMaximum, typename T>
+CAFFE_SIMD_CLONES void GatherRow(const PoolShape s, int64_t row, const T* dy,
+                                 const Winner* winners, T* dx) {
+  const int h = row % s.rows.in;
+  const Range rows = s.rows.Outputs(h);
+  const int64_t first =
+      row / s.rows.in * s.rows.out * s.columns.out * s.channels;
+  for (int w = 0; w < s.columns.in; ++w) {
+    const Range columns = s.columns.Outputs(w);
+    for (int c = 0; c < s.channels; c += kBlock) {
+      T* out = dx + (row * s.columns.in + w) * s.channels + c;
+      c + kBlock <= s.channels
+          ? GatherBlock<kMaximum>(s, h, w, rows, columns, kBlock, first + c, dy,
+                                  winners, out)
+          : GatherBlock<kMaximum>(s, h, w, rows, columns, s.channels - c,
+                                  first + c, dy, winners, out);
+    }
+  }
+}
+
+/// Calls body(row, T()) for `rows` rows of each image.
+template <typename Body>
+void ForEachRow(const PoolShape& s, int64_t rows, const Body& body) {
+  const int64_t inputs =
+      int64_t{s.images} * s.rows.in * s.columns.in * s.channels;
+  WithType(s.type, [&](auto type) {
+    ParallelFor(s.images * rows, inputs, [&](int64_t i) { body(i, type); });
+  });
+}
+
+}  // namespace
+
+void CpuDevice::Reduce(const PoolShape& s, const void* x, void* y,
+                       Winner* winners) {
+  ForEachRow(s, s.rows.out, [&](int64_t row, auto type) {
+    using T = decltype(type);
+    const T* in = static_cast<const T*>(x);
+    T* out = static_cast<T*>(y);
+    s.kind == s.kMaximum ? ReduceRow<true>(s, row, in, out, winners)
+                         : ReduceRow<false>(s, row, in, out, winners);
+  });
+}
+
+void CpuDevice::ReduceBackward(const PoolShape& s, const void* dy,
+                               const Winner* winners, void* dx) {
+  ForEachRow(s, s.rows.in, [&](int64_t row, auto type) {
+    using T = decltype(type);
+    const T* in = static_cast<const T*>(dy);
+    T* out = static_cast<T*>(dx);
+    s.kind == s.kMaximum ? GatherRow<true>(s, row, in, winners, out)
+                         : GatherRow<false>(s, row, in, winners, out);
+  });
+}
+
+}  // namespace caffe::engines

@@ -1,0 +1,140 @@
+// BatchNorm, Scale, Eltwise's sum and ReLU or PReLU, alone or as one pass.
+
+#include "caffe/engines/op.hpp"
+
+namespace caffe::engines {
+
+bool Measures(const LayerParameter& layer) {
+  return layer.batch_norm_param().has_use_global_stats()
+             ? !layer.batch_norm_param().use_global_stats()
+             : layer.phase() == TRAIN;
+}
+
+ChannelMap Chain::Map(const float* statistics) const {
+  ChannelMap map;
+  if (norm) {
+    map.mean = statistics;
+    map.variance = statistics + norm->blobs()[0]->count();
+    map.eps = norm->layer_param().batch_norm_param().eps();
+  }
+  if (scale) map.scale = Data(*scale->blobs()[0]);
+  if (scale && scale->blobs().size() > 1) map.bias = Data(*scale->blobs()[1]);
+  if (relu) map.slope = relu->layer_param().relu_param().negative_slope();
+  if (prelu) map.slopes = Data(*prelu->blobs()[0]);
+  return map;
+}
+
+void Chain::Recall(Device& device, float* statistics) const {
+  const auto& blobs = norm->blobs();
+  const int channels = blobs[0]->count();
+  device.Recall(channels, Data(*blobs[0]), Data(*blobs[1]), Data(*blobs[2]),
+                statistics, statistics + channels);
+}
+
+namespace {
+
+class ChainOp : public Op {
+ public:
+  explicit ChainOp(const Chain& chain)
+      : chain_(chain),
+        shared_slope_(
+            chain.prelu &&
+            chain.prelu->layer_param().prelu_param().channel_shared()),
+        by_channel_(chain.norm || chain.scale ||
+                    (chain.prelu && !shared_slope_)),
+        // After a sum, x no longer tells the side of the bend, but y does.
+        gates_by_output_(
+            chain.relu && (chain.sum || !by_channel_) &&
+            chain.relu->layer_param().relu_param().negative_slope() >= 0),
+        needs_input_(by_channel_ || chain.prelu ||
+                     (chain.relu && !gates_by_output_)) {}
+
+  bool Covers(const std::vector<Dims>& bottoms) override {
+    for (Layer<float>* layer : {chain_.norm, chain_.scale, chain_.prelu}) {
+      if (layer && by_channel_ &&
+          layer->blobs()[0]->count() != bottoms[0].channels) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void Forward(Call& call) override {
+    const Dims dims = call.inputs[0].dims;
+    format_ = by_channel_ ? call.FormatFor(dims) : call.inputs[0].format;
+    const Tensor x = call.Take(0, format_, call.saves && needs_input_);
+    const Tensor addend = chain_.sum ? call.Sum(1, format_, false) : Tensor();
+    Tensor statistics;
+    if (chain_.norm) {
+      statistics = Tensor::New(call.device, {2, dims.channels, 1}, {});
+      chain_.measures() ? Measure(call, x, statistics.floats())
+                        : chain_.Recall(call.device, statistics.floats());
+    }
+    if (call.saves) saved = {needs_input_ ? x : Tensor(), statistics, {}};
+    const Tensor& y = call.Make(0, format_, x.spare() ? x : addend);
+    call.device.Map(LayoutOf(x), chain_.Map(statistics.floats()), x.values(),
+                    addend.values(), y.values());
+    if (call.saves && gates_by_output_) saved[kOutput] = y;
+  }
+
+  void Backward(Call& call) override {
+    Tensor dy = call.Take(0, format_);
+    ChannelMap map = chain_.Map(saved[kStatistics].floats());
+    if (gates_by_output_) {
+      // With a sum, the others' gradients must not be views of one's blob.
+      Tensor dv = !chain_.sum  ? call.Make(0, format_, dy)
+                  : dy.spare() ? Tensor{dy.dims, format_, dy.memory}
+                               : Tensor::New(call.device, dy.dims, format_);
+      ChannelMap gate;
+      gate.slope = std::exchange(map.slope, 1);
+      call.device.MapBackward(LayoutOf(dy), gate, false,
+                              saved[kOutput].values(), dy.values(),
+                              {dv.values()});
+      dy = std::move(dv);
+    }
+    for (size_t i = needs_input_; i < call.results.size(); ++i) {
+      call.results[i].tensor = dy;
+    }
+    if (!needs_input_) return;
+    const ChannelDiffs diffs{
+        call.results[0].wanted ? call.Make(0, format_, dy).values() : nullptr,
+        Gradient(chain_.scale, 0), Gradient(chain_.scale, 1),
+        Gradient(chain_.prelu, 0)};
+    call.device.MapBackward(LayoutOf(dy), map, diffs.x && chain_.measures(),
+                            saved[kInput].values(), dy.values(), diffs);
+  }
+
+ private:
+  enum { kInput, kStatistics, kOutput };  // The plan replays from the first.
+
+  ChannelLayout LayoutOf(const Tensor& x) const {
+    if (by_channel_) return x.layout();
+    return {static_cast<int>(x.dims.count()), 1, 1, x.format.type};
+  }
+
+  void Measure(Call& call, const Tensor& x, float* statistics) const {
+    StoredStatistics stored;
+    if (!call.replay) {
+      const auto& blobs = chain_.norm->blobs();
+      stored = {MutableData(*blobs[0]), MutableData(*blobs[1]),
+                MutableData(*blobs[2]),
+                chain_.norm->layer_param()
+                    .batch_norm_param()
+                    .moving_average_fraction()};
+    }
+    call.device.Measure(x.layout(), x.values(), statistics,
+                        statistics + x.dims.channels, stored);
+  }
+
+  Chain chain_;
+  bool shared_slope_, by_channel_, gates_by_output_, needs_input_;
+  Format format_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> MakeChain(const Chain& chain) {
+  return std::make_unique<ChainOp>(chain);
+}
+
+}  // namespace caffe::engines
