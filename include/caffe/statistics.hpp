@@ -7,8 +7,12 @@
 
 namespace caffe {
 
+/// A base for a layer whose Forward overwrites its first blob, if it has one.
+struct OverwritesWeights {};
+
 /**
- * @brief A net's BatchNorm statistics, and their values before this step.
+ * @brief A net's BatchNorm statistics and the weights that Forward overwrites,
+ *        with their values before this step.
  *
  * They move in Forward, and must stay learnable blobs because solver states
  * count them. So they are not staged: a step that fails puts them back.
@@ -16,7 +20,7 @@ namespace caffe {
 template <typename Dtype>
 class Statistics {
  public:
-  /// Takes the layer's blobs, if it is a BatchNorm.
+  /// Takes those of the layer's blobs that move in Forward.
   void Add(Layer<Dtype>& layer);
   const vector<Blob<Dtype>*>& blobs() const { return live_; }
 

@@ -30,6 +30,7 @@ using Solver = caffe::Solver<float>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void BindBlob(py::module_& module);
+void BindDefinition(py::module_& module);
 void BindLayer(py::module_& module);
 void BindLog(py::module_& module);
 void BindNet(py::module_& module);

@@ -44,6 +44,7 @@ PYBIND11_MODULE(_caffe, module) {
       .def_property_readonly("ms", &caffe::Timer::MilliSeconds);
 
   BindLog(module);
+  BindDefinition(module);
   BindBlob(module);
   BindLayer(module);
   BindNet(module);

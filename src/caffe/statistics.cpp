@@ -9,10 +9,12 @@ namespace caffe {
 
 template <typename Dtype>
 void Statistics<Dtype>::Add(Layer<Dtype>& layer) {
-  if (string(layer.type()) != "BatchNorm") return;
+  const bool all = string(layer.type()) == "BatchNorm";
+  if (!all && !dynamic_cast<OverwritesWeights*>(&layer)) return;
   for (const auto& blob : layer.blobs()) {
     live_.push_back(blob.get());
     before_.emplace_back(new Blob<Dtype>);
+    if (!all) break;
   }
 }
 
@@ -47,8 +49,11 @@ void Statistics<Dtype>::PutBack() {
 
 template <typename Dtype>
 const Blob<Dtype>& Statistics<Dtype>::Committed(const Blob<Dtype>& blob) const {
-  const size_t i = std::find(live_.begin(), live_.end(), &blob) - live_.begin();
-  return saved_ && i < live_.size() ? *before_[i] : blob;
+  // Layers that share a param have a blob each, with one memory.
+  for (size_t i = 0; saved_ && blob.count() && i < live_.size(); ++i) {
+    if (live_[i]->data() == blob.data()) return *before_[i];
+  }
+  return blob;
 }
 
 template <typename Dtype>

@@ -1,6 +1,7 @@
 #ifndef CENTERLOSS_ROW_KERNELS_HPP_
 #define CENTERLOSS_ROW_KERNELS_HPP_
 
+#include "caffe/forks/kernels.hpp"
 #include "centerloss/classifier_kernels.hpp"
 #include "centerloss/normalize_kernels.hpp"
 #include "centerloss/pair_kernels.hpp"
@@ -13,6 +14,7 @@
 
 /// Compiles every row kernel for one device.
 #define CENTERLOSS_ROW_KERNELS(Run)           \
+  CENTERLOSS_FORK_KERNELS(Run)                \
   CENTERLOSS_ROW_KERNEL(Run, NormalizeRows)   \
   CENTERLOSS_ROW_KERNEL(Run, NormalizeDiffs)  \
   CENTERLOSS_ROW_KERNEL(Run, ApplyMargin)     \

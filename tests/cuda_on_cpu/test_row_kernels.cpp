@@ -189,3 +189,5 @@ TEST_P(EmulatedRows, SampledUpdate) {
 
 }  // namespace
 }  // namespace centerloss
+
+#include "fork_kernels.hpp"
