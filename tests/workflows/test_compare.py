@@ -88,7 +88,7 @@ def test_val_is_scored_and_test_is_left_unseen(tmp_path):
     assert result["scored"]["part"] == "val"
     assert result["runs"][0]["trained"]["images"] == 6
     train = tmp_path / "in/train"
-    with pytest.raises(Error, match="also a training image"):
+    with pytest.raises(Error, match="are the training images"):
         centerloss.compare(tmp_path / "same", train, test=train, **QUICK)
 
 

@@ -72,8 +72,12 @@ def compare(out: Path, losses: str | None, **rest: Any) -> None:
     """
     names = None if losses is None else re.split("[,;]", losses.strip(",; "))
     result = centerloss.compare(out, losses=names, **given(rest))
-    click.echo("Scored on the {part} part, {data}".format_map(result["scored"]))
+    scored = result["scored"]
+    warning = ", NOT HELD OUT" * (scored["held_out"] is False)
+    click.echo(f"Scored on the {scored['part']} part, {scored['data']}{warning}")
     click.echo(_table(result["summary"]))
+    for reason, count in scored["left_out"].items():
+        click.echo(f"Left out {reason}: {count:,}")
     click.echo(f"See the pictures in {out}, and {out / 'metrics.json'}")
 
 

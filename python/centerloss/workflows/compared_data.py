@@ -64,10 +64,10 @@ class ComparedData:
         if not self._is_converted:
             write_parts(self._sources, out / FOLDER, self.format)
         train, scored, *_ = self.open(out).values()
-        if np.isin(scored.hashes, train.hashes).all():
+        if np.array_equal(np.sort(scored.hashes), np.sort(train.hashes)):
             raise Error(
-                "every image to score is also a training image; leave out --test, and "
-                "a share of the data is held out"
+                "the images to score are the training images; give only those, with "
+                "no --test, and a share of them is held out"
             )
 
     def open(self, out: Path) -> dict[str, Dataset]:

@@ -80,6 +80,7 @@ class Results:
             section = {"softmax": section["nearest_center"]} | section
         self._figures[variant][seed] = figures(kind, section, brief=True)
         self._about = {"part": self._part, "data": self._scored.name, "kind": kind}
+        self._about |= {key: section[key] for key in ("held_out", "left_out")}
         if kind in scores.clouds:
             self._clouds.setdefault(variant, (seed, scores.clouds[kind]))
         if "roc" in section:
