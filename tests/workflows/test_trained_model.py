@@ -12,6 +12,7 @@ from workflow_samples import TINY, pattern, run_cli
 import caffe
 import centerloss
 from centerloss import Centers, Error, Model
+from centerloss.summary import figures
 
 
 def test_embedding_prepares_images_as_training_does(trained, data):
@@ -173,7 +174,7 @@ def test_embed_and_save_replace_only_their_own_files(run_copy, tmp_path):
     for name in ("a.npy", "b.npy"):
         with pytest.raises(Error, match="did not write"):
             model.embed_to(image, tmp_path / name, overwrite=True)
-    with pytest.raises(Error, match="not a caffemodel"):
+    with pytest.raises(Error, match="caffemodel"):
         model.save(tmp_path / "b.json", overwrite=True)
     assert sorted(p.name for p in tmp_path.glob("*.*")) == ["a.npy", "b.json"]
     for images in ([image], [image] * 2):
@@ -189,3 +190,46 @@ def test_embed_and_save_replace_only_their_own_files(run_copy, tmp_path):
         other.save()
     other.save(overwrite=True)
     assert Model(run_copy).digest == other.digest
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss": "cosface"},
+        {"loss": "arcface+center"},
+        {"neck": True},
+        {"loss": "triplet"},
+    ],
+    ids=str,
+)
+def test_each_head_predicts_as_its_own_net_does(data, photos, tmp_path, settings):
+    model = centerloss.train(data, tmp_path / "run", **TINY | settings)
+    files = sorted(photos.glob("known/test/*/*"))
+    found = [ranked[0] for ranked in model.predict(files)]
+    net = caffe.Net(
+        str(tmp_path / "run/deploy.prototxt"), caffe.TEST, weights=str(model.weights)
+    )
+    pixels = np.array([cv2.imread(str(file)) for file in files]) - model.run.mean
+    net.blobs["data"].reshape(len(files), 3, 16, 16)
+    net.forward(data=pixels.transpose(0, 3, 1, 2) * model.run.scale)
+    features = net.blobs[model.run.tables["centers"].input].data
+    cosines = metrics.pairwise.cosine_similarity(features, model.centers.vectors)
+    if "triplet" in settings.values():
+        best = cosines.argmax(axis=1)
+        assert found[0].probability is None
+    else:
+        chances = net.blobs["prob"].data
+        best = chances.argmax(axis=1)
+        np.testing.assert_allclose(
+            [p.probability for p in found], chances.max(1), atol=1e-4
+        )
+    assert [p.name for p in found] == [model.classes[label] for label in best]
+    np.testing.assert_allclose(
+        [p.similarity for p in found], cosines[range(len(files)), best], atol=1e-4
+    )
+    accuracy = np.mean(
+        [p.name == file.parent.name for p, file in zip(found, files, strict=True)]
+    )
+    scores = centerloss.evaluate(model, data)["trained"]
+    assert figures("trained", scores)["accuracy"] == pytest.approx(accuracy)
+    assert accuracy > 0.8

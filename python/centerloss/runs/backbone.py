@@ -27,6 +27,7 @@ class Backbone:
         self._mean = np.array(run.mean, np.float32)[:, None, None]
         self._lock = threading.Lock()
         self._net: Any = None
+        self._last = 0  # The net's last layer that the features need.
         self._digest = ""
         self.weights = self.stored = read_weights(path)
         self.is_open = False
@@ -35,7 +36,8 @@ class Backbone:
         """The whole deploy net. A caller may change it, so it now does the work."""
         with self._lock, loading.device(self._gpu):
             if not self.is_open:
-                self._net, self.is_open = self._filled(self._run.deploy()), True
+                self._use(self._filled(self._run.deploy()))
+                self.is_open = True
                 self.weights = self.stored | {
                     name: [blob.data for blob in blobs]
                     for name, blobs in self._net.params.items()
@@ -48,8 +50,15 @@ class Backbone:
 
     def _ready(self) -> Any:
         if self._net is None:
-            self._net = self._filled(self._proto)
+            net, tables = self._filled(self._proto), self._run.tables.values()
+            with loading.caffe_log():
+                net.share_memory(keep=[self._run.feature, *(t.input for t in tables)])
+            self._use(net)
         return self._net
+
+    def _use(self, net: Any) -> None:
+        self._net = net
+        self._last = list(net.layer_dict).index(self._proto.layer[-1].name)
 
     def forward(
         self, pixels: NDArray[Any], blobs: Iterable[str]
@@ -60,7 +69,7 @@ class Backbone:
             data.reshape(*pixels.shape)
             values = np.subtract(pixels, self._mean, out=data.data)
             values *= np.float32(self._run.scale)
-            net.forward(end=self._proto.layer[-1].name if self.is_open else None)
+            net._forward(0, self._last)  # `forward` would cost a small net a fifth.
             outputs = {
                 name: net.blobs[name].read().reshape(len(pixels), -1).copy()
                 for name in blobs

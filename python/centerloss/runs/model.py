@@ -25,7 +25,7 @@ from centerloss.runs.calibration import Calibration
 from centerloss.runs.embedded import Embedded, Output
 from centerloss.runs.run import CENTERS, CLASSIFIER, KIND, Run
 
-_BATCH_PIXELS = 200_000
+_BATCH_PIXELS = 500_000
 _SMALL_TABLE = 2**22
 
 
