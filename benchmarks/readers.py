@@ -44,7 +44,7 @@ def zipped(root: Path, count: int) -> Path:
 
 def tarred(root: Path, count: int) -> Path:
     path = root / "packed.tar.gz"
-    command = ["tar", "czf", path, "--hard-dereference", folders(root, count).name]
+    command = ["tar", "czf", path.name, "--hard-dereference", folders(root, count).name]
     subprocess.run(command, cwd=root, check=True)
     return path
 

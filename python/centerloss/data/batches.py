@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -143,14 +142,3 @@ def _decode(format: ImageFormat, images: list[AnyImage]) -> _Decoded:
         except ImageError as error:
             failures[row] = str(error)
     return pixels, failures
-
-
-# OLD: until the callers have moved.
-def load_batches(samples: Any, format: ImageFormat, size: int) -> Iterator[Any]:
-    from types import SimpleNamespace
-
-    for group in iter(lambda: list(islice(samples, size)), []):
-        pixels, failures = _decode(format, [sample.image for sample in group])
-        for row, reason in failures.items():
-            raise UnreadableImage(f"cannot read {group[row].image}: {reason}")
-        yield SimpleNamespace(samples=group, pixels=pixels)

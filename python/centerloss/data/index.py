@@ -70,7 +70,7 @@ def read_index(folder: Path, records: int) -> Index:
             origins = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if not len(labels) == len(entries) == records or entries.dtype != _ENTRY:
             raise ValueError(f"it does not list {records:,} records")
-    except (OSError, ValueError, EOFError) as error:
+    except Exception as error:  # NumPy raises many kinds on a damaged header.
         raise Error(
             f"the index of {folder} is damaged ({error}); convert the images again"
         ) from error

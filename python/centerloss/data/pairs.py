@@ -46,10 +46,6 @@ class Pairs:
     same: NDArray[np.bool_]
     folds: NDArray[np.int64]
 
-    @property
-    def files(self) -> list[Path]:  # OLD: until the callers have moved.
-        return [Path(self.source.origin(row)) for row in range(len(self.source))]
-
 
 def is_packed_pairs(path: PathLike) -> bool:
     """Whether it is insightface's .bin, which holds the images too."""

@@ -38,7 +38,7 @@ def serialize(
     images: Iterable[Pixels], labels: Iterable[int], format: ImageFormat
 ) -> Iterator[bytes]:
     """Messages that are joined parse as one, so what records share is made once."""
-    datum = caffe_pb2.Datum
+    datum: Any = caffe_pb2.Datum
     shape = dict(zip(("channels", "height", "width"), format.shape, strict=True))
     start = datum(**shape, data=bytes(format.nbytes)).SerializeToString()[
         : -format.nbytes

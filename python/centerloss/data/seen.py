@@ -7,7 +7,6 @@ set's numbers stand for the same classes.
 """
 
 import os
-import zipfile
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -64,7 +63,7 @@ class Seen:
             with np.load(path) as stored:
                 sketches = _Sketches._make(stored[key] for key in _Sketches._fields)
                 return cls(stored["hashes"], sketches)
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except Exception as error:  # NumPy raises many kinds on a damaged file.
             raise Error(f"{path} is damaged: {error}") from error
 
     def save(self, path: Path) -> None:

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 from centerloss.data.images import VECTOR, AnyImage, ImageFormat, Record
 from centerloss.data.readers.request import Request
 from centerloss.data.readers.splits import divide, part_of
-from centerloss.data.readers.streams import DAMAGE
 from centerloss.data.source import UNLABELLED, WHOLE, Parts, Rows, Source
 from centerloss.errors import Error
 
@@ -64,7 +63,7 @@ def open_file(path: Path, request: Request) -> Parts:
         else:
             with loaded:
                 arrays = {key: np.asarray(value) for key, value in loaded.items()}
-    except (*DAMAGE, ValueError, RuntimeError) as error:
+    except Exception as error:  # NumPy raises many kinds on a damaged header.
         raise Error(
             f"{path} is damaged, or holds Python objects where arrays of numbers or of "
             f"text belong ({str(error)[:100]})"
