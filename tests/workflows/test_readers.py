@@ -103,6 +103,12 @@ def test_every_image_is_taken_or_counted(tmp_path):
     assert source.skipped.total() == len(names) - 1
 
 
+def test_a_data_set_saved_among_its_images_is_not_taken_for_them(tmp_path):
+    write_dots(tmp_path, [f"{name}/{i}.png" for name in "ab" for i in (1, 2)])
+    centerloss.convert(tmp_path, tmp_path / "data", hold_out=0.5)
+    assert parts_in(tmp_path) == {"all": dict(enumerate("aabb"))}
+
+
 def test_a_pattern_finds_class_and_camera_in_a_flat_folder(tmp_path):
     write_dots(tmp_path, ["Ann_Lee_01.png", "Ann_Lee_02.png", "Bo_01.png"])
     with pytest.raises(Error, match="--pattern"):

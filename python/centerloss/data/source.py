@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -121,21 +120,6 @@ class Source:
             skipped=self.skipped + dropped,
         )
 
-    # OLD: until the callers have moved.
-    @property
-    def counts(self) -> Counter[str]:
-        counts = dict(zip(self.classes, self.sizes.tolist(), strict=True))
-        return +Counter(counts | {"": int((self.labels < 0).sum())})
-
-    def only(self, classes: Any) -> "Source":
-        return self.select(self.labels_in(list(classes)) >= 0).compact()
-
-    def samples(self) -> Iterator["Sample"]:
-        for row, image in enumerate(self.read(np.arange(len(self)))):
-            label = self.classes[self.labels[row]] if self.labels[row] >= 0 else ""
-            yield Sample(label, Path(image) if isinstance(image, str) else image)
-
-    # END OLD
     def hold_out(
         self, share: float, by: str = "images", seed: int = 0
     ) -> tuple["Source", "Source"]:
@@ -160,11 +144,6 @@ class Source:
             raise Error(f"there are too few {by} to hold out a share of {share}")
         kept, rest = (whole.select(side).compact() for side in (~held, held))
         return kept, replace(rest, skipped=Counter())
-
-
-class Sample(NamedTuple):
-    label: str
-    image: Any
 
 
 class Parts(Mapping[str, Source]):

@@ -15,8 +15,7 @@ from centerloss.data.images import FITS, ImageFormat
 from centerloss.data.opening import Data, open_data, paths_in
 from centerloss.data.readers import gnt, mnist
 from centerloss.data.source import WHOLE, Source
-from centerloss.data.writer import part_folder
-from centerloss.data.writer import write_parts as write_parts
+from centerloss.data.writer import part_folder, write_parts
 from centerloss.errors import Error
 from centerloss.files import PathLike, check_output, replacing
 from centerloss.report import log

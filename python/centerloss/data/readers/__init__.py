@@ -84,7 +84,8 @@ def _open_folder(path: Path, request: Request) -> Source | Parts:
     tree = trees.of_folder(path)
     shown = [name for name in tree.names if "/." not in f"/{name}"]
     packed = [name for name in shown if not is_image(name)]
-    stored = [n.removesuffix("/data.mdb") for n in packed if n.endswith("/data.mdb")]
+    # An LMDB that lies deeper is some command's output, saved among the images.
+    stored = [n.partition("/")[0] for n in packed if n.partition("/")[2] == "data.mdb"]
     if parts := {n: n for n in stored if n in PARTS} or divide(stored):
         return _divided(path, parts, request)
     loose = [name for name in packed if gnt.is_gnt(name)]
