@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 
-from centerloss.metrics.classification import Floats, Labels
+from centerloss.metrics.arrays import Floats, Labels
 from centerloss.plots.figure import literal, new_figure
 
 MAX_CLASSES = 10  # As many as colours can tell apart.

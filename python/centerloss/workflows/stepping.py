@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import caffe
+from caffe._caffe import has_bfloat16
 from caffe.proto import caffe_pb2
 from centerloss.errors import Error
 from centerloss.files import remove, written
@@ -51,7 +52,9 @@ def _make_solver(world: Any, serialized: bytes, state: Path | None) -> Any:
     for name in ("snapshot", "weights", "test_net", "test_iter", "test_interval"):
         settings.ClearField(name)
     with loading.as_file(settings) as path:
-        return world.solver(path, weights=weights, snapshot=state)
+        solver = world.solver(path, weights=weights, snapshot=state)
+    solver.net.share_memory(keep=[])  # Only the losses are read.
+    return solver
 
 
 class Leader:
@@ -74,6 +77,8 @@ class Leader:
     def lead(self, world: Any, settings: Any, gpu: bool) -> None:
         doing = f"resuming at step {self.start}" if self.start else self.recipe
         log.info("%s: %s", self.name, doing)
+        if self.recipe.precision == "bf16" and not has_bfloat16():
+            log.warning("this device has no bfloat16 instructions, so float32 is used")
         self.gpu, self.steps = gpu, settings.max_iter
         settings.solver_mode = settings.GPU if gpu else settings.CPU
         (self.run.path / loading.SNAPSHOTS).mkdir(exist_ok=True)
