@@ -1,10 +1,8 @@
 """Time each command, with its peak memory, on generated images.
 
-    python benchmarks/workflows.py commands 1000 100000
-    python benchmarks/workflows.py retrieval 1 10
-    python benchmarks/workflows.py embed
-
-`embed` sets `Model.embed` beside the bare forward pass of the same net.
+python benchmarks/workflows.py commands 1000 100000
+python benchmarks/workflows.py retrieval 1 10
+python benchmarks/workflows.py embed
 """
 
 import os
@@ -19,6 +17,8 @@ from pathlib import Path
 
 import click
 import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
 from PIL import Image
 
 import centerloss
@@ -27,11 +27,10 @@ from centerloss.metrics.retrieval import Part, retrieve
 
 IMAGES_PER_CLASS = 20
 COMMANDS = (
-    "convert images data --size 28",
     "train data run --steps 50",
     "evaluate run data",
     "evaluate other data",
-    "evaluate other data --gallery data",
+    "evaluate other queries --gallery data",
     "suspects run data",
     "embed run images",
     "predict run images",
@@ -94,7 +93,9 @@ def commands(sizes: tuple[int, ...]) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             write_images(folder / "images", size, 64)
+            write_images(folder / "queries", 1000, 64)
             write_images(folder / "few", 200, 64, seed=1)
+            run("convert images data --size 28", folder)
             run("convert few few-data --size 28", folder)
             run("train few-data other --steps 50", folder)
             for arguments in COMMANDS:
@@ -103,7 +104,7 @@ def commands(sizes: tuple[int, ...]) -> None:
 
 @main.command()
 @click.argument("times", type=click.IntRange(1), nargs=-1, required=True)
-@click.option("--width", default=2048, show_default=True, help="Of a feature.")
+@click.option("--width", default=512, show_default=True, help="Of a feature.")
 def retrieval(times: tuple[int, ...], width: int) -> None:
     """Score generated features of TIMES the size of Market-1501."""
     random = np.random.default_rng(0)
@@ -130,51 +131,45 @@ def retrieval(times: tuple[int, ...], width: int) -> None:
 
 @main.command()
 def embed() -> None:
-    for backbone, side, count in (
-        ("convnet", 28, 5120),
-        ("convnet", 112, 640),
-        ("resnet50", 120, 280),
-    ):
+    """Set `Model.embed` beside ONNX Runtime on the same model's export."""
+    for backbone, side in (("convnet", 28), ("resnet18", 112), ("resnet50", 112)):
         with tempfile.TemporaryDirectory() as name:
-            images = write_images(Path(name, "images"), count, side)
-            data = centerloss.convert(images, Path(name, "data"))["all"]
+            images = np.random.default_rng(0).integers(256, size=(32, side, side, 3))
+            images = images.astype(np.uint8)
+            centerloss.convert((images, np.arange(32) % 2), Path(name, "data"))
+            settings = {"backbone": backbone, "weights": "none", "batch_size": 8}
             model = centerloss.train(
-                data,
-                Path(name, "run"),
-                backbone=backbone,
-                weights="none",
-                steps=1,
-                batch_size=4,
+                Path(name, "data"), Path(name, "run"), steps=2, rate=1e-4, **settings
             )
-            print(
-                f"{backbone} at {side} px: {embed_ratios(model, data, images)}",
-                flush=True,
-            )
+            model.export(Path(name, "export"))
+            for count in (1, 32):
+                ours, theirs = race(model, Path(name, "export"), images[:count])
+                print(
+                    f"{backbone} at {side} px, {count:2} at a time: {ours * 1e3:.2f} "
+                    f"ms, ONNX Runtime {theirs * 1e3:.2f} ms ({theirs / ours:.2f}x)",
+                    flush=True,
+                )
 
 
-def embed_ratios(
-    model: centerloss.Model, data: centerloss.Dataset, images: Path
-) -> str:
-    rows = len(next(model.outputs(data.source())).features)
-
-    def bare() -> None:
-        model.net.blobs["data"].reshape(rows, *data.format.shape)
-        for _ in range(len(data) // rows):
-            model.net.forward(end="feature")
-
-    rounds = [
-        (
-            seconds(bare) / (len(data) // rows * rows),
-            seconds(lambda: model.embed(data)) / len(data),
-            seconds(lambda: model.embed(images)) / len(data),
-        )
-        for _ in range(5)
-    ]
-    forward, stored, files = map(statistics.median, zip(*rounds, strict=True))
-    return (
-        f"forward {forward * 1e3:.3f} ms an image; embed takes {stored / forward:.2f} "
-        f"times that from a data set, {files / forward:.2f} from JPEG files"
-    )
+def race(
+    model: centerloss.Model, export: Path, images: NDArray[np.uint8]
+) -> list[float]:
+    """The median seconds of a call. The two take turns, and must agree."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(export / "model.onnx", options)
+    inputs = {session.get_inputs()[0].name: images}
+    calls = (lambda: model.embed(images), lambda: session.run(["feature"], inputs)[0])
+    ours, theirs = (call() for call in calls)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
+    times: list[list[float]] = [[], []]
+    for _ in range(3):
+        for call, taken in zip(calls, times, strict=True):
+            time.sleep(0.1)  # The other's threads are still spinning.
+            end = time.perf_counter() + 0.3
+            while time.perf_counter() < end:
+                taken.append(seconds(call))
+    return list(map(statistics.median, times))
 
 
 if __name__ == "__main__":

@@ -109,3 +109,15 @@ def test_the_commands_from_enrolling_to_unknown(calibrated, tmp_path):
     assert [row[1] for row in rows] == ["Ann Lee", "unknown"]
     assert rows[0][2:] == ["-", "1.0000"] and "cosine" in result.stderr
     assert run_cli("verify", run, ann, stranger).stdout.startswith("different\t")
+
+
+def test_files_of_one_name_do_not_make_two_people_one(trained, tmp_path):
+    for kind, name in enumerate(("ann", "bob")):
+        (tmp_path / name).mkdir()
+        Image.fromarray(pattern(kind, 0)).save(tmp_path / name / "1.png")
+    gallery = Gallery(Model(trained))
+    assert [gallery.enrol(tmp_path / "ann") for _ in range(2)] == [1, 0]
+    with pytest.raises(Error, match=r"bob/1\.png.*--name"):
+        gallery.enrol(tmp_path / "bob")
+    gallery.enrol(tmp_path)
+    assert gallery.classes == ("1", "ann", "bob")

@@ -244,9 +244,10 @@ def enrol(
     except centerloss.Error as error:
         note = f"Before predict can use it: {error}"
     enrolled.save(gallery, overwrite)
+    last = summary.field(", ".join(enrolled.classes[-3:]))
     click.echo(
         f"Added {added:,} images; {gallery} has {enrolled.counts.sum():,} of "
-        f"{len(enrolled.classes):,} classes\n{note}"
+        f"{len(enrolled.classes):,} classes{last and f', ending with {last}'}\n{note}"
     )
 
 

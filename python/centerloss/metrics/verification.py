@@ -102,14 +102,15 @@ class Neighbours:
         _count(similarity if mask is None else similarity[mask], self.bins)
         if mask is not None:
             similarity = np.where(mask, similarity, -np.inf)
-        for rows, others, block in (
-            (first, second, similarity),
-            (second, first, similarity.T),
-        ):
-            peaks = block.max(axis=1)
-            better = np.flatnonzero(peaks > self.similarity[rows])
-            self.similarity[rows[better]] = peaks[better]
-            self.row[rows[better]] = others[block[better].argmax(axis=1)]
+        for axis, rows, others in ((1, first, second), (0, second, first)):
+            peaks = similarity.max(axis=axis)
+            better = peaks > self.similarity[rows]
+            if better.any():
+                self.similarity[rows[better]] = peaks[better]
+                # Looking for the peaks is much faster than argmax down columns.
+                sought = np.expand_dims(np.where(better, peaks, np.nan), axis)
+                at = np.divmod(np.flatnonzero(similarity == sought), len(second))
+                self.row[rows[at[1 - axis]]] = others[at[axis]]
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Gallery:
             parts = open_data(paths[0], format, **reading)
             images = parts.pick("gallery", "train") if len(parts) > 1 else images
         source = open_images(images, format, **reading)
+        if name is None:  # Junk and distractors are nobody.
+            source = source.select(source.labels >= UNLABELLED)
         found = self.model.embedded(_named(source, name))
         classes = list(dict.fromkeys([*self.classes, *found.source.compact().classes]))
         new = np.empty(len(found), _IMAGE)
@@ -90,12 +92,19 @@ class Gallery:
         firsts = np.unique(both, return_index=True)[1]
         fresh = np.isin(np.arange(old, len(both)), firsts)
         labels = np.where(fresh, new["label"], -1)
+        had, counts = self.counts, np.bincount(both["label"][firsts])
+        # Two people's folders may both hold a 1.jpg, and those must not become one.
+        by_file = (source.labels[found.rows] < 0) & (name is None)
+        for row in np.flatnonzero(by_file & fresh & (counts[labels] > 1))[:1].tolist():
+            raise Error(
+                f"{found.source.origin(row)} would join another image as "
+                f"{classes[labels[row]]!r}, by its file's name; say whose it is with "
+                "--name, or give the folder that has a folder for each class"
+            )
         means = class_means(found.features, labels, len(classes))
-        had = self.counts
-        added = np.bincount(labels[fresh], minlength=len(classes))[: len(had)]
+        shares = had / counts[: len(had)]
         for part in blocks(len(had)):
-            share = (had[part] / (had[part] + added[part]))[:, None]
-            kept = means[: len(had)][part]
+            share, kept = shares[part, None], means[: len(had)][part]
             kept += share * (self.centers.vectors[part] - kept)
         self._set(Centers(classes, read_only(means)), both[np.sort(firsts)])
         return int(fresh.sum())
@@ -196,11 +205,10 @@ def is_gallery(path: Path) -> bool:
 
 
 def _named(source: Source, name: str | Sequence[str] | None) -> Source:
-    """`source` with a class for each record, and without junk and distractors."""
+    """`source` with a class for each record."""
+    if not len(source):
+        raise Error(f"{source.name} has no image with a class")
     if name is None:
-        source = source.select(source.labels >= UNLABELLED)
-        if not len(source):
-            raise Error(f"{source.name} has no image with a class")
         rows = np.flatnonzero(source.labels < 0)
         names = [Path(source.title(row)).stem for row in rows.tolist()]
     else:
@@ -208,10 +216,8 @@ def _named(source: Source, name: str | Sequence[str] | None) -> Source:
         if len(names) not in (1, len(source)):
             raise Error(f"there are {len(names):,} names for {len(source):,} images")
     names = [unicodedata.normalize("NFC", text) for text in names]  # As classes are.
-    classes, labels = (
-        list(dict.fromkeys([*source.classes, *names])),
-        source.labels.copy(),
-    )
+    classes = list(dict.fromkeys([*source.classes, *names]))
+    labels = source.labels.copy()
     labels[rows] = rows_of(names, classes)
     source = replace(source, classes=classes, labels=labels).compact()
     if "" in source.classes:

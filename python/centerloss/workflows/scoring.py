@@ -72,9 +72,9 @@ class Scorer:
             section = sections.new(model, found.select(rows), self.fars)
             clean = not (trained.classes & rows).any()
             self._add("new", section, origin, trained.count(rows), clean)
-            named = np.isin(found.source.classes, model.classes)[np.unique(own[rows])]
-            if self.same_names is False and named.any():
-                section.metrics["classes_with_trained_names"] = int(named.sum())
+            if self.same_names is False:
+                named = own[rows & (found.source.labels_in(model.classes) >= 0)]
+                section.metrics["classes_with_trained_names"] = len(np.unique(named))
         elif not known.any():
             raise Error(
                 f"{found.source.classes[own[0]]!r} is new to the model, and scoring "
@@ -94,11 +94,9 @@ class Scorer:
         queries = self._embed(query, query.labels >= 0)
         images = self._embed(gallery, gallery.labels != JUNK, reason="junk images")
         trained, origin = exposure.trained(queries), computed_on(model, queries, images)
-        in_gallery = exposure.trained(images)
-        names = np.array(gallery.classes, object)[
-            np.unique(in_gallery.labels[in_gallery.classes & (in_gallery.labels >= 0)])
-        ]
-        trained.classes[queries.source.labels_in(list(names)) >= 0] = True
+        # A training image in the gallery gives its class away too.
+        names = images.source.select(exposure.trained(images).classes).compact().classes
+        trained.classes[queries.source.labels_in(names) >= 0] = True
         rows = np.ones(len(queries), bool)
         rows = self._held_out(queries, rows, trained.classes, np.any)
         section = sections.retrieval(queries.select(rows), images)
