@@ -84,7 +84,7 @@ def pairs(request, device, tmp_path, monkeypatch):
             if device == "gpu":
                 caffe.set_mode_gpu()
             caffe.set_random_seed(seed)
-            graph = RandomNet(seed, smooth or device == "gpu" and seed % 2)
+            graph = RandomNet(seed, smooth or (device == "gpu" and seed % 2))
             with threadpoolctl.threadpool_limits(1 + seed % 3, "openmp"):
                 yield Pair(graph, phase, tmp_path, monkeypatch, device, settings)
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from centerloss.workflows.conversion import convert as convert
     from centerloss.workflows.conversion import convert_digits as convert_digits
     from centerloss.workflows.evaluation import evaluate as evaluate
+    from centerloss.workflows.importing import import_model as import_model
     from centerloss.workflows.suspects import find_suspects as find_suspects
     from centerloss.workflows.training import train as train
 
@@ -47,6 +48,7 @@ _HOMES = {
     "download_mnist": "data.readers.mnist",
     "evaluate": "workflows.evaluation",
     "find_suspects": "workflows.suspects",
+    "import_model": "workflows.importing",
     "train": "workflows.training",
 }
 __all__ = list(_HOMES)

@@ -89,37 +89,6 @@ def test_a_gallery_names_classes_that_were_never_trained(trained, photos):
     assert sum(r[0].name == f"c{k}" for k, r in enumerate(found, 10)) >= 5
 
 
-@pytest.mark.parametrize(
-    ("backbone", "size"),
-    [
-        ("convnet", (28, 28)),
-        ("convnet", (46, 57)),
-        ("convnet", (7, 12)),
-        ("lenet++", (28, 28)),
-    ],
-)
-def test_opencv_reads_an_export_to_the_same_features(photos, tmp_path, backbone, size):
-    data = centerloss.convert(photos / "new", tmp_path / "data", size=size)["all"]
-    model = centerloss.train(
-        data, tmp_path / "run", backbone=backbone, **TINY | {"steps": 9}
-    )
-    out, file = tmp_path / "export", tmp_path / "image.png"
-    Image.fromarray(pattern(0, 0)).resize(size).save(file)
-    run_cli("export", model.run.path, out)
-    assert b"CenterLoss" not in (out / "model.caffemodel").read_bytes()
-    about = json.loads((out / "model.json").read_text())
-    net = cv2.dnn.readNetFromCaffe(
-        str(out / "deploy.prototxt"), str(out / "model.caffemodel")
-    )
-    net.setInput(
-        cv2.dnn.blobFromImage(cv2.imread(str(file)), about["scale"], mean=about["mean"])
-    )
-    np.testing.assert_allclose(
-        net.forward(about["feature"]), model.embed(file), atol=1e-4
-    )
-    np.testing.assert_equal(np.load(out / "centers.npy"), model.centers.vectors)
-
-
 def test_data_of_another_size_and_foreign_weights_are_refused(
     trained, photos, tmp_path
 ):

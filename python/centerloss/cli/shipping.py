@@ -1,23 +1,52 @@
-"""The commands that take a model out."""
+"""The commands that bring a model in, and take one out."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 import centerloss
 from centerloss.cli import options
-from centerloss.cli.options import EXISTING, PATH
+from centerloss.cli.options import EXISTING, PATH, Numbers, given
+
+
+@click.command("import")
+@click.argument("prototxt", type=EXISTING)
+@click.argument("caffemodel", type=EXISTING)
+@click.argument("run", type=PATH)
+@click.option("--feature", required=True, metavar="BLOB", help="The feature's blob.")
+@click.option("--size", type=options.parse_size, metavar="N|WxH", help="In pixels.")
+@click.option("--mean", type=Numbers(float), help="One, or one for each channel.")
+@click.option("--scale", type=float, help="The input is (pixel - mean) * scale.")
+@click.option("--rgb", is_flag=True, help="The net takes R, G, B, and not B, G, R.")
+@click.option(
+    "--fit",
+    type=click.Choice(["stretch", "crop"]),
+    help="How images are brought to the size.  [default: stretch]",
+)
+@click.option(
+    "--classes", type=EXISTING, help="A data set, or a file with a name on each line."
+)
+@options.overwrite
+def import_model(prototxt: Path, caffemodel: Path, run: Path, **rest: Any) -> None:
+    """Make the folder RUN from a Caffe net that was trained elsewhere.
+
+    The size, mean and scale are the prototxt's, as far as it gives them. The net's
+    classifier and centers come along, if it has any.
+    """
+    centerloss.import_model(prototxt, caffemodel, run, **given(rest))
 
 
 @click.command()
 @click.argument("run", type=EXISTING)
 @click.argument("out", type=PATH)
+@click.option("--onnx/--no-onnx", default=True, help="Write model.onnx.")
 @options.weights
 @options.overwrite
-def export(run: Path, out: Path, weights: Path | None, overwrite: bool) -> None:
-    """Write a model that any Caffe, or OpenCV, can run."""
-    centerloss.Model(run, weights=weights).export(out, overwrite)
-    click.echo(f"See {out / 'deploy.prototxt'} and {out / 'model.json'}")
+def export(run: Path, out: Path, weights: Path | None, **rest: Any) -> None:
+    """Write a model for ONNX runtimes and for Caffe 1.0."""
+    centerloss.Model(run, weights=weights).export(out, **rest)
+    click.echo(f"See {out}")
 
 
-COMMANDS = [export]
+COMMANDS = [import_model, export]

@@ -1,39 +1,31 @@
-"""A deploy net and weights of stock layers, for any Caffe or OpenCV."""
+"""A deploy net and weights of stock layers, for Caffe 1.0."""
 
-from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-
-from centerloss.files import Kind, PathLike, replacing, write_json
+from caffe.proto import caffe_pb2
+from centerloss.export.stock import NotStock, Shapes, stock_layers
 from centerloss.nets import loading
-from centerloss.nets.portable import portable
+from centerloss.nets.filling import filled_net
+from centerloss.nets.plain import plain
+from centerloss.report import log
 from centerloss.runs.model import Model
 
-MARKER = "model.json"
-KIND = Kind(
-    "export",
-    MARKER,
-    keys=("feature", "format", "classes"),
-    version1=("deploy.prototxt", "model.caffemodel", "centers.npy"),
-)
 
-
-def export(model: Model, out: PathLike, overwrite: bool = False) -> None:
-    run = model.run
-    with replacing(Path(out), KIND, overwrite, [run.path, model.weights]) as stage:
-        proto = portable(run.deploy())
-        net = loading.make_net(proto)
-        with loading.caffe_log():
-            net.share_with(model.net)
-        loading.write_prototxt(stage / "deploy.prototxt", proto)
-        loading.save_weights(net, stage / "model.caffemodel")
-        np.save(stage / "centers.npy", model.centers.vectors)
-        description = {
-            "feature": run.feature,
-            "format": asdict(run.format),
-            "mean": run.mean,
-            "scale": run.scale,
-            "classes": model.classes,
-        }
-        write_json(stage / MARKER, description)
+def write_caffe(model: Model, shapes: Shapes, folder: Path) -> None:
+    deploy = model.run.deploy()
+    proto, weights = caffe_pb2.NetParameter(name=deploy.name), {}
+    try:
+        for original in deploy.layer:
+            layer, blobs = plain(original, model.layer_weights.get(original.name, []))
+            weights[layer.name] = blobs
+            proto.layer.extend(stock_layers(layer, shapes))
+    except NotStock as error:
+        (layer,) = error.args
+        log.warning(
+            "no Caffe files are written: Caffe 1.0 cannot compute layer %s (%s)",
+            *(layer.name, layer.type),
+        )
+        return
+    loading.write_prototxt(folder / "deploy.prototxt", proto)
+    net = filled_net(proto, weights, model.weights)
+    loading.save_weights(net, folder / "model.caffemodel")

@@ -35,6 +35,23 @@ def read_weights(path: Path, mode: Literal["r", "r+"] = "r") -> Weights:
         raise Error(f"{path} is damaged or is not a .caffemodel") from error
 
 
+def read_wiring(path: Path) -> Iterator[tuple[str, str, list[str], list[str]]]:
+    """The name, type, bottoms and tops of each layer, which HDF5 does not keep."""
+    file = memoryview(np.memmap(path, np.uint8, "r").data)
+    for number, layer in () if file[:4] == _HDF5 else _fields(file):
+        if number == 100:
+            fields = list(_fields(layer))
+            name, kind, bottoms, tops = (
+                [
+                    str(value, "utf-8", "replace")
+                    for key, value in fields
+                    if key == wanted
+                ]
+                for wanted in (1, 2, 3, 4)
+            )
+            yield "".join(name), "".join(kind), bottoms, tops
+
+
 def copy_with(
     source: Path, out: Path, changes: Mapping[str, Mapping[int, NDArray[Any]]]
 ) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from centerloss.errors import Error
 from centerloss.nets import loading
+from centerloss.nets.filling import filled_net
 from centerloss.nets.weights import Weights, read_weights
 from centerloss.runs.run import Run
 
@@ -92,18 +93,7 @@ class Backbone:
         return digest_arrays([preparation, *blobs])
 
     def _filled(self, proto: Any) -> Any:
-        # Caffe's own loader would parse the class tables too, which may be gigabytes.
-        net = loading.make_net(proto)
-        for name, blobs in net.params.items():
-            stored = self.stored.get(name, [])
-            if [blob.count for blob in blobs] != [values.size for values in stored]:
-                raise Error(
-                    f"{self._path} holds another net's weights: those of layer {name} "
-                    "are missing or of another size"
-                )
-            for blob, values in zip(blobs, stored, strict=True):
-                blob.data[...] = values.reshape(blob.data.shape)
-        return net
+        return filled_net(proto, self.stored, self._path)
 
 
 def digest_arrays(arrays: Iterable[NDArray[Any]]) -> str:

@@ -16,7 +16,7 @@ from centerloss.files import PathLike, written
 from centerloss.metrics.arrays import rows_of, similarities
 from centerloss.metrics.centers import Centers, class_means, read_only
 from centerloss.metrics.tables import ClassTable
-from centerloss.nets.weights import copy_with, read_weights
+from centerloss.nets.weights import Weights, copy_with, read_weights
 from centerloss.report import log, progress
 from centerloss.runs import calibration, embedded
 from centerloss.runs.answers import Prediction, Verdict, check_width, rank
@@ -68,6 +68,11 @@ class Model:
                 bias=None if table.bias is None else blobs[table.bias],
             )
         return net
+
+    @property
+    def layer_weights(self) -> Weights:
+        """Each layer's blobs, with any changes made through `net`."""
+        return self._backbone.weights
 
     @property
     def digest(self) -> str:
