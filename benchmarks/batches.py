@@ -10,13 +10,11 @@ from typing import Any
 
 import lmdb
 import numpy as np
+from training_step_nets import build
 
 import caffe
-import centerloss
 from caffe import layers as L
 from caffe import params as P
-from centerloss.data.images import ImageFormat
-from centerloss.nets.backbones import add_backbone
 
 CLASSES, ROWS = 964, 128
 SHAPES = [(1, 28, 28), (1, 120, 120), (3, 112, 112), (3, 256, 128)]
@@ -44,13 +42,13 @@ def batches(source: Path, augment: list[int]) -> Any:
     net.data, net.label = L.Batch(
         source=str(source), augment=augment, ntop=2, **settings
     )
-    return net
+    return net.to_proto()
 
 
 def stepper(net: Any, folder: Path) -> Callable[[int], None]:
     path = folder / "solver.prototxt"
     settings = 'base_lr: 0.001 momentum: 0.9 lr_policy: "fixed"'
-    path.write_text(f"{settings} net_param {{ {net.to_proto()} }}")
+    path.write_text(f"{settings} net_param {{ {net} }}")
     solver = caffe.get_solver(path)
     solver.net.share_memory()
     return solver.step
@@ -82,10 +80,8 @@ def main(folder: Path) -> None:
 
     nets = []
     for augment in CHANGES.values():
-        net = batches(sources[SHAPES[0]], augment)
-        format = ImageFormat(*SHAPES[0])
-        feature = add_backbone(net, net.data, centerloss.Recipe(), format)
-        centerloss.add_joint_head(net, feature, net.label, CLASSES)
+        net = build("convnet", (ROWS, *SHAPES[0]), CLASSES)
+        net.layer[0].CopyFrom(batches(sources[SHAPES[0]], augment).layer[0])
         nets.append(stepper(net, folder))
     cells = " | ".join(f"{1000 * t:.2f}" for t in seconds(nets, 15))
     print(f"| `convnet` on the first, ms a step | {cells} |")

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from training_step_nets import NETS
 
 import caffe
-import centerloss
 from caffe import layers as L
-from centerloss.data.images import ImageFormat
-from centerloss.nets.backbones import add_backbone
 
 ROWS, DIM = 256, 512
 
@@ -34,7 +32,7 @@ def make_solver(world: caffe.mpi.World, net: Any, classes: int) -> caffe.SGDSolv
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "solver.prototxt")
         settings = 'base_lr: 0.001 momentum: 0.9 lr_policy: "fixed"'
-        path.write_text(f"{settings} net_param {{ {net.to_proto()} }}")
+        path.write_text(f"{settings} net_param {{ {net} }}")
         solver = world.solver(path)
     random = np.random.default_rng(world.rank)
     data, label = solver.net.blobs["data"], solver.net.blobs["label"]
@@ -50,11 +48,8 @@ def with_inputs(*shape: int) -> Any:
 
 
 def images_per_second(world: caffe.mpi.World) -> float:
-    net = with_inputs(128, 1, 28, 28)
-    recipe = centerloss.Recipe(backbone="lenet++")
-    feature = add_backbone(net, net.data, recipe, ImageFormat(1, 28, 28))
-    centerloss.add_joint_head(net, feature, net.label, 10)
-    solver = make_solver(world, net, 10)
+    solver = make_solver(world, NETS["lenet++"](), 10)
+    solver.net.share_memory()
     seconds = []
     for _ in range(30):
         start = time.perf_counter()
@@ -78,7 +73,7 @@ def main() -> None:
         net = with_inputs(ROWS, DIM)
         net.loss = L.CenterLoss(net.data, net.label, num_output=classes)
         comm.sent = 0
-        make_solver(world, net, classes).step(1)
+        make_solver(world, net.to_proto(), classes).step(1)
         lines.append(f"{classes:,} classes: a rank sends {comm.sent:,} bytes a step")
     if world.rank == 0:
         print(*lines, sep="\n")

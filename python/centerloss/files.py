@@ -119,11 +119,9 @@ def own_files(folder: Path, kind: Kind) -> set[Path] | None:
 
 
 def check_output(
-    out: Path, kind: Kind | Iterable[str], overwrite: bool, inputs: Iterable[Path] = ()
+    out: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path] = ()
 ) -> None:
     """Refuse `out` unless it is new, empty, or our own and `overwrite` is set."""
-    if not isinstance(kind, Kind):
-        kind = Kind("output", tuple(kind))
     if (out / _READY).is_dir():  # A kill came in the middle of the exchange.
         with locked(out):
             _exchange(out, kind)
@@ -293,38 +291,3 @@ def _delete(folder: Path, files: set[Path]) -> None:
     for parent in sorted(parents, reverse=True):
         with suppress(OSError):
             (folder / parent).rmdir()
-
-
-@contextmanager
-def whole_folder(out: Path) -> Iterator[Path]:
-    """Yield an empty folder, whose contents replace those of `out` on success."""
-    # An existing folder may be a mount point or the working directory, so it is
-    # refilled and not renamed. The stage's name is fixed so that the next run
-    # clears what a killed one left.
-    refill = out.exists()
-    stage = out / _STAGE if refill else out.with_name(f"{_STAGE}-{out.name}")
-    stage.mkdir(parents=True, exist_ok=True)
-    with locked(out if refill else stage):
-        try:
-            _clear(stage)
-            yield stage
-            if refill:
-                _clear(out)
-                for entry in _entries(stage):
-                    entry.rename(out / entry.name)
-            else:
-                stage.rename(out)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-
-
-def _entries(folder: Path) -> list[Path]:
-    return [entry for entry in folder.iterdir() if entry.name != _STAGE]
-
-
-def _clear(folder: Path) -> None:
-    for entry in _entries(folder):
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
