@@ -6,8 +6,6 @@ Usage: python verify.py CLASS_FOLDERS OUT [IMAGE IMAGE]
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import centerloss
 
 FAR = 0.01
@@ -32,7 +30,5 @@ print(
 )
 
 if images:
-    a, b = model.embed(images)
-    similarity = a @ b / (np.linalg.norm(a) * np.linalg.norm(b))
-    verdict = "the same" if similarity >= point["threshold"] else "different"
-    print(f"similarity {similarity:.3f}: {verdict}")
+    same, similarity, _ = model.verify(*images, threshold=point["threshold"])
+    print(f"similarity {similarity:.3f}: {'the same' if same else 'different'}")

@@ -60,7 +60,9 @@ class Rule:
 
     def allows(self, value: Any) -> bool:
         kinds = (int, float) if self.kind is float else self.kind
-        return isinstance(value, kinds) and self.holds(value)
+        is_flag = isinstance(value, bool)  # To Python, true is a number too.
+        fits = isinstance(value, kinds) and is_flag == (self.kind is bool)
+        return fits and self.holds(value)
 
 
 def _whole(least: int) -> Rule:

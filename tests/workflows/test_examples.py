@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import runpy
@@ -9,13 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib import font_manager
-from workflow_samples import run_caffe
+from PIL import Image
+from workflow_samples import flags, pattern, run_caffe
 
 import caffe
 import centerloss
 from centerloss.plots.figure import fonts_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = {"steps": 2, "width": 1, "weights": "none", "batch_size": 8}
 
 
 def run_script(script, *arguments, cwd=None):
@@ -23,6 +26,12 @@ def run_script(script, *arguments, cwd=None):
     result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+def run_small(script, *arguments):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [EXAMPLES / script, *arguments, *flags(SMALL)]
+    return subprocess.check_output(command, env=os.environ | {"PATH": path}, text=True)
 
 
 def test_mnist_trains_alike_under_the_binary_and_pycaffe(tmp_path):
@@ -66,11 +75,30 @@ def test_the_handwriting_recipe_runs_on_3755_synthetic_classes(tmp_path):
         pytest.skip("no installed font has Chinese characters")
     archive = tmp_path / "glyphs.zip"
     run_script("hccr/synthetic.py", font_manager.findfont(families[1]), archive, 1)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    small = ["--steps=2", "--width=1", "--weights=none"]
-    command = [EXAMPLES / "hccr/run.sh", archive, archive, tmp_path, *small]
-    printed = subprocess.check_output(
-        command, env=os.environ | {"PATH": path}, text=True
-    )
+    printed = run_small("hccr/run.sh", archive, archive, tmp_path)
     assert "3,755 images of 3,755 classes" in printed
     assert centerloss.Model(tmp_path / "run").centers.vectors.shape == (3755, 32)
+
+
+def test_the_reid_recipe_trains_and_compares_on_markets_layout(tmp_path):
+    market = tmp_path / "market"
+    for folder, people, cameras in (
+        ("bounding_box_train", (1, 2, 3), (1, 2, 3)),
+        ("query", (4, 5), (1,)),
+        ("bounding_box_test", (0, 4, 5), (2, 3)),
+    ):
+        (market / folder).mkdir(parents=True)
+        for person, camera in itertools.product(people, cameras):
+            name = f"{person:04}_c{camera}s1_000100_00.jpg"
+            Image.fromarray(pattern(person, camera)).save(market / folder / name)
+    assert "2 queries against 6 images" in run_small("reid/run.sh", market, tmp_path)
+    options = {"recipe": EXAMPLES / "reid/recipe.toml", "lambdas": [0.001], **SMALL}
+    result = centerloss.compare(tmp_path / "compared", tmp_path / "data", **options)
+    trained = centerloss.evaluate(tmp_path / "run", tmp_path / "data")["retrieval"]
+    assert result["summary"][0]["figures"]["mAP"]["mean"] == trained["map"]
+
+
+def test_the_face_recipe_trains(data, tmp_path):
+    recipe = EXAMPLES / "faces/recipe.toml"
+    model = centerloss.train(data, tmp_path / "run", recipe=recipe, **SMALL)
+    assert model.embed(data / "test").shape == (56, 512)

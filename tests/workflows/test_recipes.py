@@ -1,7 +1,5 @@
 """Settings, their TOML form, and the heads that the losses build."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -15,8 +13,6 @@ from caffe import layers as L
 from centerloss import Error, Recipe
 from centerloss.nets import loading
 from centerloss.recipe import with_recipe
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_the_constructor_gives_the_backbones_defaults():
@@ -88,15 +84,6 @@ def test_a_runs_recipe_trains_the_same_model(data, tmp_path):
     assert (
         tmp_path / "b/model.caffemodel"
     ).read_bytes() == first.run.model.read_bytes()
-
-
-@pytest.mark.parametrize("name", ["reid", "faces"])
-def test_the_shipped_recipes_train(data, tmp_path, name):
-    small = {"width": 2, "weights": "none", "steps": 3, "batch_size": 8}
-    recipe = EXAMPLES / name / "recipe.toml"
-    model = centerloss.train(data, tmp_path / "run", recipe=recipe, **small)
-    assert model.run.recipe.loss == Recipe.read(recipe).loss
-    assert model.embed(data / "test").shape == (56, 64 if name == "reid" else 512)
 
 
 def run_head(**settings):

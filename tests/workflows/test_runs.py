@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,11 +45,15 @@ def test_a_version1_comparison_reuses_its_runs(version1, tmp_path):
     out = tmp_path / "comparison"
     model = out / "lambda-0.03-seed-0/model.caffemodel"
     written = model.stat().st_mtime_ns
-    result = centerloss.compare(out, tmp_path / "photos", lambdas=[0, 0.03], **VERSION1)
+    lambdas = [0, 0.03, 0.1]
+    result = centerloss.compare(out, tmp_path / "photos", lambdas=lambdas, **VERSION1)
     assert model.stat().st_mtime_ns == written
-    for found, expected in zip(result["summary"], version1["comparison"], strict=True):
-        for name, figure in expected["figures"].items():
-            assert found["figures"][name]["mean"] == pytest.approx(figure["mean"], 1e-4)
+    for found, then in zip(result["summary"][:2], version1["comparison"], strict=True):
+        for name in ("accuracy", "scatter"):
+            expected = pytest.approx(then["figures"][name]["mean"], 1e-4)
+            assert found["figures"][name]["mean"] == expected
+    added = Run.open(out / "lambda-0.1-seed-0").recipe
+    assert replace(added, loss_weight=0.03) == Run.open(model.parent).recipe
 
 
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])

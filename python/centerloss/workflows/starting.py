@@ -1,6 +1,7 @@
 """Setting up a new run's folder: its data, its prototxts and its starting weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,9 +54,11 @@ class Sets:
 
     def of(self, run: Run) -> "Sets":
         """The sets of a run that was started on these."""
-        earlier = {k: v for k, v in run.watched.items() if Path(v).is_dir()}
         sets = self._split_in(run.path) if run.own_recipe.hold_out else self
-        watched = {k: Dataset.open(v) for k, v in earlier.items()} | sets.watched
+        watched = dict(sets.watched)
+        for part in run.watched.keys() - watched.keys():
+            with suppress(Error):  # If it is gone, so is its curve.
+                watched[part] = Dataset.open(run.watched[part])
         return Sets(sets.train, watched)
 
     def split(self, recipe: Recipe, folder: Path) -> "Sets":
