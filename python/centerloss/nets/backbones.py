@@ -33,7 +33,7 @@ def build_body(recipe: Recipe, format: ImageFormat) -> Body:
         raise Error(f"{recipe.backbone} is for images; vectors take --backbone mlp")
     net = caffe.NetSpec()
     net.data = L.Input()
-    feature = _add_layers(net, net.data, recipe, format)
+    feature = add_backbone(net, net.data, recipe, format)
     if not isinstance(feature, type(net.data)):
         raise Error(f"the backbone must return its feature's Top, not {feature!r}")
     # NetSpec names blobs only as it writes them, so a last layer asks for this one.
@@ -47,7 +47,8 @@ def batch_norm(top: Any, **more: Any) -> Any:
     return L.BatchNorm(top, eps=1e-5, moving_average_fraction=0.9, **more)
 
 
-def _add_layers(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> Any:
+def add_backbone(net: Any, data: Any, recipe: Recipe, format: ImageFormat) -> Any:
+    """Add the recipe's backbone to the NetSpec `net`, and return the feature."""
     if not isinstance(recipe.backbone, str):
         return recipe.backbone(net, data)
     if recipe.backbone == "lenet++":
