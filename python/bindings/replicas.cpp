@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "bindings.hpp"
+#include "caffe/engines/plan.hpp"
 #include "caffe/launcher.hpp"
 
 int CaffeToolMain(int argc, char** argv);
@@ -50,6 +51,7 @@ class PythonLauncher : public caffe::Launcher {
     if (caffe::Caffe::root_solver()) {
       solver.cast<Solver&>().SetActionFunction(requested_action);
     }
+    caffe::engines::ShareMemory(solver.cast<Solver&>());
     world_.attr("solve")(solver);
   }
 
