@@ -98,6 +98,9 @@ class RandomNet:
         total = channels + self.sizes[other][0]
         top = self.add("Concat", [bottom, other], size=(total, side))
         if total % 2 == 0:
+            top = self.add(
+                "ShuffleChannel", [top], "shuffle_channel_param { group: 2 }"
+            )
             self.add("Slice", [top], size=(total // 2, side), tops=2)
 
     def other(self, bottom):

@@ -248,6 +248,16 @@ TYPED_TEST(EngineTest, ConvolutionOfOnePixel) {
   }
 }
 
+TYPED_TEST(EngineTest, ConvolutionOfNarrowImages) {
+  for (int trial = 0; trial < 8; ++trial) {
+    this->CompareConvolution(
+        Text("num_output: %d kernel_h: %d kernel_w: 3 stride: 2 pad: %d "
+             "dilation: %d",
+             DRAW(3, 300), DRAW(1, 4), DRAW(0, 2), DRAW(1, 2)),
+        {{trial ? DRAW(1, 9) : 90, DRAW(64, 70), DRAW(7, 12), DRAW(5, 9)}});
+  }
+}
+
 TYPED_TEST(EngineTest, ConvolutionInRareForms) {
   this->CompareConvolution("num_output: 3 kernel_size: 2", {{2, 3, 4, 5, 6}});
   this->CompareConvolution("num_output: 3 kernel_size: 2", {{2, 3, 7}});

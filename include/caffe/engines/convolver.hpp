@@ -100,8 +100,9 @@ std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);
 double WinogradSpeedup(const ConvShape& shape);
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape);
 
-/// Matrix products on Caffe's own weights, for 1 x 1 kernels in training.
-std::unique_ptr<Convolver> MakePointwiseConvolver(const ConvShape& shape);
+/// Matrix products on rows of patches, in training. A kernel above 1 x 1 needs
+/// floats and one group.
+std::unique_ptr<Convolver> MakeLoweredConvolver(const ConvShape& shape);
 
 using ConvolverMaker = std::unique_ptr<Convolver> (*)(const ConvShape&);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <typeinfo>
 
+#include "caffe/forks/permutation_layers.hpp"
 #include "caffe/layers/batch_norm_layer.hpp"
 #include "caffe/layers/concat_layer.hpp"
 #include "caffe/layers/eltwise_layer.hpp"
@@ -147,6 +148,9 @@ std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
   if (builder.Take<SplitLayer<float>>()) {
     return MakeSplit(*graph.net.bottom_vecs()[first][0],
                      graph.net.top_vecs()[first]);
+  }
+  if (auto* layer = builder.Take<ShuffleChannelLayer<float>>()) {
+    return MakeShuffle(layer->layer_param().shuffle_channel_param().group());
   }
   // Vectors gain nothing here, and Caffe shares a lone blob's memory.
   const Blobs& bottoms = graph.net.bottom_vecs()[first];

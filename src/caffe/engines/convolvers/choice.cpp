@@ -23,8 +23,12 @@ std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   const bool pointwise =
       shape.kernel == Pair{1, 1} && shape.pad == Pair{0, 0} &&
       std::min(shape.in_channels, shape.out_channels) >= 4 * shape.groups;
+  // oneDNN's direct kernels go along a row, so short rows leave them idle.
+  const bool narrow = shape.out[1] <= 6 && shape.out[0] <= 16 &&
+                      shape.groups == 1 && shape.in_channels >= 64 &&
+                      shape.type == Type::kFloat;
   const ConvolverMaker make =
-      pointwise ? MakePointwiseConvolver : MakeDirectConvolver;
+      pointwise || narrow ? MakeLoweredConvolver : MakeDirectConvolver;
   // Below 1 when the batch is too small or too uneven to fill the threads.
   const double busy = 1.0 * shape.images / images / threads;
   // Each slice reads all the weights and keeps a gradient of its own, which

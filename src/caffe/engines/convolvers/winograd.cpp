@@ -65,10 +65,10 @@ class WinogradConvolver : public Convolver {
     const int channels = std::min(s.in_channels, s.out_channels);
     by_filters_ = tiles_ <= std::min(threads_ * channels, 1024) &&
                   channels >= threads_ * kLanes;
-    constexpr int kCacheBytes = 2 << 20;
+    constexpr int kCacheBytes = 4 << 20;
     chunk_ = std::max<int>(kCacheBytes / (sizeof(float) * points_ *
                                           (s.in_channels + s.out_channels)),
-                           64);
+                           128);
   }
 
   void Pack(PackedWeights& weights) override {
@@ -178,7 +178,7 @@ class WinogradConvolver : public Convolver {
 
   template <typename Body>
   void ForEachBlock(int channels, int share, const Body& body) const {
-    InPieces(ShareOf(channels, threads_, share, kLanes), 64, kLanes, body);
+    InPieces(ShareOf(channels, threads_, share, kLanes), 128, kLanes, body);
   }
 
   Points ApplyToAll(const Tiling& tiling, const void* images) const {

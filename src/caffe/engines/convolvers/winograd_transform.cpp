@@ -124,6 +124,11 @@ CAFFE_SIMD_CLONES void ApplyAs(const Tiling t, Range tiles, const T* images,
         float* out = points.values + row * points.columns + first + lane;
         alignas(64) float half[kSide][kWindow][kLanes];
         for (int j = 0; j < kWindow; ++j) {
+          // The next tile's new pixels: too many streams for the hardware.
+          for (int i = 0;
+               kRole != kFilter && j >= kWindow - kStep && i < kWindow; ++i) {
+            __builtin_prefetch(pixels[i][j] + lane + kStep * t.channels, 0, 2);
+          }
           Combine<kRole, kKernel, false>(
               [&](int i, int c)
                   INLINED { return Load((pixels[i][j] + lane)[c]); },

@@ -7,6 +7,7 @@
 
 #include "caffe/engines/cpu_device.hpp"
 #include "caffe/engines/memory.hpp"
+#include "caffe/engines/shares.hpp"
 #include "caffe/util/memory_limit.hpp"
 
 namespace caffe::engines {
@@ -57,6 +58,25 @@ dnnl::primitive_attr Attributes(bool add, float slope) {
 }
 
 void Multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+  // oneDNN's own split has each thread pack all of a factor that may be large.
+  constexpr int kUnit = 16, kLeastShare = 128;
+  const int threads = omp_get_max_threads();
+  const int64_t longer = std::max(c.rows, c.columns);
+  if (threads > 1 && longer >= kLeastShare * threads &&
+      c.rows * c.columns * a.columns >= 16 * kWorthThreads) {
+    return ForEachShare(threads, [&](int i) {
+      const auto share = [&](Matrix m) {
+        const int64_t units = CeilDiv(longer, kUnit);
+        const int64_t first = ShareStart(units, threads, i) * kUnit;
+        m.values = At(m.values, m.type, m.transposed ? first : first * m.pitch);
+        m.rows =
+            std::min(ShareStart(units, threads, i + 1) * kUnit, longer) - first;
+        return m;
+      };
+      c.rows > c.columns ? Multiply(share(a), b, share(c), add)
+                         : Multiply(a, share(b.t()).t(), share(c.t()).t(), add);
+    });
+  }
   const auto describe = [](const Matrix& m) {
     return memory::desc(
         {m.rows, m.columns}, DataType(m.type),
