@@ -1,4 +1,4 @@
-"""Time a whole solver step in Caffe beside the same net in eager PyTorch.
+"""Time a whole solver step in Caffe beside the same net in PyTorch's best forms.
 
 Each contender has a process of its own, so that its memory can be measured. They
 start from the same weights, must agree on the first losses, and then take turns.
@@ -13,8 +13,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,12 +27,10 @@ from numpy.typing import NDArray
 
 import caffe
 from caffe.proto import caffe_pb2
-from centerloss.nets.loading import as_file, use_device
+from centerloss.nets.loading import as_file
 
 Weights = dict[str, list[NDArray[Any]]]
 
-OURS, STOCK = "Caffe with engines", "Caffe's own layers"
-TORCH, CHANNELS_LAST = "PyTorch", "PyTorch, channels last"
 SOLVER = caffe_pb2.SolverParameter(
     base_lr=1e-4, lr_policy="fixed", momentum=0.9, weight_decay=5e-4, random_seed=1
 )
@@ -39,13 +39,50 @@ SOLVER = caffe_pb2.SolverParameter(
 TORCH_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": "4000000000",
     "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "GOMP_SPINCOUNT": "300000",  # OpenMP's default, which importing caffe changes.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    engine: str = ""  # CAFFE_ENGINE, or none for PyTorch.
+    shares_memory: bool = True
+    channels_last: bool = True
+    compiled: bool = False
+    bfloat: bool = False
+
+
+def contenders(options: argparse.Namespace) -> list[Contender]:
+    ours = [Contender("Ours", "DEFAULT")]
+    ours += [Contender("Ours, CUDA graphs", "GRAPH")] * options.gpu
+    theirs = [Contender("PyTorch, channels last")]
+    theirs += [Contender("PyTorch, compiled", compiled=True)] * options.compile
+    found = [*ours, *theirs, Contender("PyTorch", channels_last=False)]
+    if options.all:
+        found.append(Contender("Ours, every blob kept", "DEFAULT", False))
+        found.append(Contender("Caffe's own layers", "CAFFE"))
+    if options.gpu or caffe._caffe.has_bfloat16():
+        found += [
+            replace(one, name=f"{one.name}, bfloat16", bfloat=True)
+            for one in ours[-1:] + theirs
+        ]
+    return found
+
+
+def milliseconds(call: Callable[[], object], seconds: float = 0.3) -> float:
+    time.sleep(0.05)  # The last contender's threads spin for a while.
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < seconds:
+        call()
+        calls += 1
+    return (time.perf_counter() - start) / calls * 1000
+
+
 class CaffeSolver:
     def __init__(self, net: Any, solver: Any, gpu: bool = False) -> None:
-        use_device(gpu)
+        caffe.set_mode_gpu() if gpu else caffe.set_mode_cpu()
         mode = solver.GPU if gpu else solver.CPU
         message = caffe_pb2.SolverParameter(net_param=net, solver_mode=mode)
         message.MergeFrom(solver)
@@ -89,13 +126,17 @@ class Worker:
     gpu: bool
 
     @classmethod
-    def start(cls, name: str, text: bytes, weights: Weights, gpu: bool) -> None:
+    def start(cls, who: Contender, text: bytes, weights: Weights, gpu: bool) -> None:
         caffe.log_to_file(os.devnull)
         net = caffe_pb2.NetParameter.FromString(text)
+        solver = caffe_pb2.SolverParameter(precision=["FLOAT32", "BFLOAT16"][who.bfloat])
+        solver.MergeFrom(SOLVER)
         cls.gpu = gpu
-        if name in (OURS, STOCK):
+        if who.engine:
             cls.idle_mb = cls.used_mb("VmRSS")
-            cls.solver = CaffeSolver(net, SOLVER, gpu)
+            cls.solver = CaffeSolver(net, solver, gpu)
+            if who.shares_memory:
+                cls.solver.net.share_memory()
         else:
             # The optimizer imports _dynamo, which should not count as the net's memory.
             import torch._dynamo
@@ -104,7 +145,7 @@ class Worker:
             torch.backends.cudnn.benchmark = True
             cls.idle_mb = cls.used_mb("VmRSS")
             device = "cuda" if gpu else "cpu"
-            cls.solver = TorchSolver(net, SOLVER, weights, device, name != TORCH)
+            cls.solver = TorchSolver(net, solver, weights, device, who.channels_last, who.compiled)
         cls.solver.feed(*batch(net))
 
     @classmethod
@@ -122,44 +163,39 @@ class Worker:
         return losses, cls.used_mb("VmHWM") - cls.idle_mb
 
     @classmethod
-    def time(cls, seconds: float) -> float:
-        """Milliseconds a step. Reading the loss makes a GPU finish each one."""
-        start, steps = time.perf_counter(), 0
-        while time.perf_counter() - start < seconds:
-            cls.solver.step()
-            steps += 1
-        return (time.perf_counter() - start) / steps * 1000
+    def time(cls) -> float:
+        """Reading the loss makes a GPU finish each step."""
+        return milliseconds(cls.solver.step)
 
 
-def measure(net: Any, names: list[str], rounds: int, gpu: bool) -> dict[str, Any]:
+def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
     # The solver's seed gives each Caffe process these same weights.
     weights = CaffeSolver(net, SOLVER).weights()
     results: dict[str, Any] = {}
     with ExitStack() as stack:
         pools = {}
-        for name in names:
-            environment = {
-                OURS: {"CAFFE_ENGINE": "DEFAULT"},
-                STOCK: {"CAFFE_ENGINE": "CAFFE"},
-            }
-            pool = pools[name] = stack.enter_context(
+        for who in contenders(options):
+            pool = pools[who.name] = stack.enter_context(
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             )
-            given = {} if name in environment else weights
-            with patch.dict(os.environ, environment.get(name, TORCH_ENVIRONMENT)):
+            given = {} if who.engine else weights
+            ours = {"CAFFE_ENGINE": who.engine}
+            with patch.dict(os.environ, ours if who.engine else TORCH_ENVIRONMENT):
                 pool.submit(
-                    Worker.start, name, net.SerializeToString(), given, gpu
+                    Worker.start, who, net.SerializeToString(), given, options.gpu
                 ).result()
             losses, memory = pool.submit(Worker.warm_up).result()
-            results[name] = {"losses": losses, "memory_mb": memory, "ms": []}
-            if not np.allclose(losses, results[OURS]["losses"], rtol=1e-2):
-                sys.exit(
-                    f"{name} has the losses {losses}, not {results[OURS]['losses']}"
-                )
-        for _ in range(rounds):
+            results[who.name] = {"losses": losses, "memory_mb": memory, "ms": []}
+            expected = results["Ours"]["losses"]
+            if not np.allclose(losses, expected, rtol=0.05 if who.bfloat else 0.01):
+                sys.exit(f"{who.name} has the losses {losses}, not {expected}")
+        for _ in range(options.busy):
+            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.callback(spinner.wait)
+            stack.callback(spinner.kill)
+        for _ in range(options.rounds):
             for name, pool in pools.items():
-                time.sleep(0.05)  # The last one's threads spin for a while.
-                results[name]["ms"].append(pool.submit(Worker.time, 0.3).result())
+                results[name]["ms"].append(pool.submit(Worker.time).result())
     return results
 
 
@@ -175,7 +211,15 @@ def main() -> None:
         "--shape", type=int, nargs=4, metavar=tuple("NCHW"), help="a file's batch"
     )
     parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("--stock", action="store_true", help="also without the engines")
+    parser.add_argument(
+        "--all", action="store_true", help="also with every blob kept, and no engines"
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="also torch.compile, in minutes a net"
+    )
+    parser.add_argument(
+        "--busy", type=int, default=0, metavar="N", help="beside N busy processes"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every timing here")
     options = parser.parse_args()
@@ -185,7 +229,6 @@ def main() -> None:
     if options.gpu and not caffe.gpu_count():
         parser.error("--gpu needs a GPU build of Caffe and a card")
     caffe.log_to_file(os.devnull)
-    names = [OURS, TORCH, CHANNELS_LAST] + [STOCK] * options.stock
     print("| Net | Contender | Step, ms | Range | Against ours | Peak memory, MB |")
     print("|---|---|--:|--:|--:|--:|")
     report = {}
@@ -195,8 +238,8 @@ def main() -> None:
             if net in nets.NETS
             else nets.read(Path(net), options.shape)
         )
-        results = report[net] = measure(proto, names, options.rounds, options.gpu)
-        ours = statistics.median(results[OURS]["ms"])
+        results = report[net] = measure(proto, options)
+        ours = statistics.median(results["Ours"]["ms"])
         for name, result in results.items():
             times = result["ms"]
             median = statistics.median(times)

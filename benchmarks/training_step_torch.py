@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
+
+from caffe.proto import caffe_pb2
 
 Weights = dict[str, list[NDArray[Any]]]  # Each layer's blobs, by its name.
 
@@ -24,10 +27,18 @@ class CenterLoss(nn.Module):
         self.alpha, self.weight = alpha, weight
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        residuals = features - self.centers[labels]
+        residuals = features.float() - self.centers[labels]
         rates = self.alpha / (1 + (labels[:, None] == labels).sum(1, keepdim=True))
         self.centers.index_add_(0, labels, residuals.detach() * rates)
         return self.weight / 2 / len(labels) * residuals.square().sum()
+
+
+def _shuffle(images: Tensor, groups: int) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # The form that ONNX has operators for.
+        count, channels, *size = images.shape
+        dealt = images.view(count, groups, channels // groups, *size).transpose(1, 2)
+        return dealt.reshape(images.shape)
+    return functional.channel_shuffle(images, groups)
 
 
 def _module(layer: Any, blobs: list[Tensor]) -> Callable[..., Tensor]:
@@ -52,7 +63,14 @@ def _module(layer: Any, blobs: list[Tensor]) -> Callable[..., Tensor]:
                 nn.Flatten(), nn.Linear(inputs, outputs, bias=len(blobs) > 1)
             )
         case "BatchNorm":
-            return nn.BatchNorm2d(len(blobs[0]), eps=layer.batch_norm_param.eps)
+            norm = nn.BatchNorm2d(len(blobs[0]), eps=layer.batch_norm_param.eps)
+            if blobs[2]:
+                norm.running_mean, norm.running_var = (b / blobs[2] for b in blobs[:2])
+            return norm
+        case "ShuffleChannel":
+            return partial(_shuffle, groups=layer.shuffle_channel_param.group)
+        case "Concat":
+            return lambda *parts: torch.cat(parts, 1)
         case "ReLU" if not layer.relu_param.negative_slope:
             return nn.ReLU(inplace=in_place)
         case "PReLU":
@@ -76,18 +94,15 @@ def _module(layer: Any, blobs: list[Tensor]) -> Callable[..., Tensor]:
     raise ValueError(f"layer {layer.name}: this {layer.type} has no PyTorch twin here")
 
 
-class TorchSolver:
-    """`net` and `solver` are Caffe's messages; `weights` are the starting values."""
+class Twin(nn.Module):
+    """Returns the sum of the losses of Caffe's message `net`, or else its last top."""
 
-    def __init__(
-        self, net: Any, solver: Any, weights: Weights, device: str, channels_last: bool
-    ) -> None:
-        self.device = device
-        self.format = torch.channels_last if channels_last else torch.contiguous_format
+    def __init__(self, net: Any, weights: Weights) -> None:
+        super().__init__()
         self.steps: list[tuple[Callable[..., Tensor], list[str], str]] = []
         self.losses = [layer.top[0] for layer in net.layer if "Loss" in layer.type]
-        self.parameters: dict[str, list[nn.Parameter]] = {}
-        groups = defaultdict(list)
+        self.learned: dict[str, nn.Module] = {}
+        self.held = nn.ModuleList()
         for before, layer in pairwise(net.layer):
             blobs = [torch.tensor(blob) for blob in weights.get(layer.name, [])]
             if (before.type, layer.type) == ("BatchNorm", "Scale"):  # One module there.
@@ -97,14 +112,52 @@ class TorchSolver:
             self.steps.append((module, bottoms, layer.top[0]))
             if not isinstance(module, nn.Module) or layer.type == "BatchNorm":
                 continue
-            module.to(device, memory_format=self.format)  # type: ignore[call-overload]
-            self.parameters[layer.name] = list(module.parameters())
-            for i, parameter in enumerate(module.parameters()):
-                parameter.data.copy_(blobs[i])
+            self.held.append(module)
+            self.learned[layer.name] = module
+            for parameter, blob in zip(module.parameters(), blobs, strict=False):
+                parameter.data.copy_(blob)
+        self.last_use = {n: i for i, step in enumerate(self.steps) for n in step[1]}
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        blobs = dict(zip(("data", "label"), inputs, strict=False))
+        for i, (module, bottoms, top) in enumerate(self.steps):
+            result = module(*[blobs[name] for name in bottoms])
+            for name in bottoms:  # As a forward() written out would let go of them.
+                if self.last_use[name] == i:
+                    del blobs[name]
+            blobs[top] = result
+        if not self.losses:
+            return result
+        return torch.stack([blobs[name] for name in self.losses]).sum()
+
+
+class TorchSolver:
+    """`net` and `solver` are Caffe's messages; `weights` are the starting values."""
+
+    def __init__(
+        self,
+        net: Any,
+        solver: Any,
+        weights: Weights,
+        device: str,
+        channels_last: bool,
+        compiled: bool = False,
+    ) -> None:
+        self.device = device
+        self.format = torch.channels_last if channels_last else torch.contiguous_format
+        self.bfloat = solver.precision == caffe_pb2.BFLOAT16
+        self.twin = Twin(net, weights)
+        self.twin.to(device, memory_format=self.format)  # type: ignore[call-overload]
+        # On a GPU, this mode replays CUDA graphs.
+        mode = "reduce-overhead" if device == "cuda" else "default"
+        self.loss = torch.compile(self.twin, mode=mode, disable=not compiled)
+        groups = defaultdict(list)
+        for layer in net.layer:
+            module = self.twin.learned.get(layer.name)
+            for i, parameter in enumerate(module.parameters() if module else ()):
                 spec = layer.param[i] if i < len(layer.param) else None
                 key = (spec.lr_mult, spec.decay_mult) if spec else (1, 1)
                 groups[key].append(parameter)
-        self.last_use = {name: step for step in self.steps for name in step[1]}
         self.optimizer = torch.optim.SGD(
             [
                 {
@@ -119,25 +172,15 @@ class TorchSolver:
         )
 
     def feed(self, images: NDArray[Any], labels: NDArray[Any]) -> None:
-        self.inputs = {
-            "data": torch.tensor(images).to(self.device, memory_format=self.format),
-            "label": torch.tensor(labels, dtype=torch.long, device=self.device),
-        }
-
-    def _loss(self) -> Tensor:
-        blobs = dict(self.inputs)
-        for step in self.steps:
-            module, bottoms, top = step
-            result = module(*(blobs[name] for name in bottoms))
-            for name in bottoms:  # As a forward() written out would let go of them.
-                if self.last_use[name] is step:
-                    del blobs[name]
-            blobs[top] = result
-        return torch.stack([blobs[name] for name in self.losses]).sum()
+        self.inputs = (
+            torch.tensor(images).to(self.device, memory_format=self.format),
+            torch.tensor(labels, dtype=torch.long, device=self.device),
+        )
 
     def step(self) -> float:
         self.optimizer.zero_grad()
-        loss = self._loss()
-        loss.backward()  # type: ignore[no-untyped-call]
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat):
+            loss = self.loss(*self.inputs)
+        loss.backward()
         self.optimizer.step()
-        return loss.item()
+        return float(loss.item())

@@ -67,7 +67,10 @@ def test_training_follows_pytorch(name, device):
     twin.feed(*batch(net))
     for _ in range(2):
         twin.step()
-    expected = {k: [p.detach().numpy() for p in v] for k, v in twin.parameters.items()}
+    expected = {
+        name: [p.detach().numpy() for p in module.parameters()]
+        for name, module in twin.twin.learned.items()
+    }
     assert sum(map(len, expected.values())) > 10
     assert_same_moves(start, found, expected, device)
 
@@ -175,5 +178,5 @@ def test_the_benchmark_times_a_users_net(tmp_path):
     arguments = ["--shape", "4", "3", "16", "16", "--rounds", "1"]
     table = subprocess.check_output(command + arguments, text=True).splitlines()[2:]
     cells = [row.split("|") for row in table]
-    assert [row[2].strip()[:5] for row in cells] == ["Caffe", "PyTor", "PyTor"]
+    assert [row[2].strip()[:5] for row in cells[:3]] == ["Ours", "PyTor", "PyTor"]
     assert all(float(row[3]) > 0 for row in cells)

@@ -34,29 +34,21 @@ std::optional<ConvShape> Convolution::shape() {
 
 namespace {
 
-/// Tells whether some layers' weights may have changed.
-class WeightsWatch {
- public:
-  bool Changed(std::initializer_list<Layer<float>*> layers) {
-    std::vector<Stamp> now;
-    bool held = false;
-    for (Layer<float>* layer : layers) {
-      for (size_t i = 0; layer && i < layer->blobs().size(); ++i) {
-        const shared_ptr<SyncedMemory>& memory = layer->blobs()[i]->data();
-        now.emplace_back(memory, memory->cpu_data(), memory->writes());
-        // Whoever else holds the memory, as an array does, may write unseen.
-        held |= memory->cpu_owner().use_count() != 1;
-      }
-    }
-    const bool changed = now != stamps_;
-    stamps_ = held ? std::vector<Stamp>() : std::move(now);
-    return changed;
-  }
+/// Changes whenever a blob's values may have.
+using Stamp = std::tuple<shared_ptr<SyncedMemory>, const void*, size_t>;
 
- private:
-  using Stamp = std::tuple<shared_ptr<SyncedMemory>, const void*, size_t>;
-  std::vector<Stamp> stamps_;
-};
+/// Nothing if someone else, such as an array, holds one and may write unseen.
+std::vector<Stamp> StampsOf(std::initializer_list<Layer<float>*> layers) {
+  std::vector<Stamp> stamps;
+  for (Layer<float>* layer : layers) {
+    for (size_t i = 0; layer && i < layer->blobs().size(); ++i) {
+      const shared_ptr<SyncedMemory>& memory = layer->blobs()[i]->data();
+      stamps.emplace_back(memory, memory->cpu_data(), memory->writes());
+      if (memory->cpu_owner().use_count() != 1) return {};
+    }
+  }
+  return stamps;
+}
 
 class ConvolutionOp : public Op {
  public:
@@ -64,7 +56,10 @@ class ConvolutionOp : public Op {
       : layer_(layer), tail_(tail) {}
 
   bool Covers(const std::vector<Dims>&) override {
-    return layer_.shape().has_value();
+    stamps_.clear();
+    if (!OnGpu()) stamps_ = StampsOf({&layer_, tail_.norm, tail_.scale});
+    const bool alone = !(tail_.norm || tail_.scale || tail_.sum || tail_.relu);
+    return layer_.shape() && (alone || !stamps_.empty());
   }
 
   void Forward(Call& call) override {
@@ -99,7 +94,7 @@ class ConvolutionOp : public Op {
   void Prepare(Call& call) {
     ConvShape shape = *layer_.shape();
     shape.type = call.precision;
-    shape.packed = !call.saves && !OnGpu();
+    shape.packed = !call.saves && !stamps_.empty();
     shape.bias |= tail_.norm || tail_.scale;
     shape.adds = tail_.sum;
     if (tail_.relu) {
@@ -107,8 +102,7 @@ class ConvolutionOp : public Op {
     }
     const bool reshaped = !convolver_ || shape.key() != shape_.key() ||
                           threads_ != omp_get_max_threads();
-    const bool refolded =
-        shape.packed && (watch_.Changed({&layer_, tail_.norm, tail_.scale}));
+    const bool refolded = shape.packed && stamps_ != folded_;
     if (refolded) Fold(call.device);
     // A convolver that failed to pack must not be taken for a ready one.
     auto convolver = std::move(convolver_);
@@ -143,6 +137,7 @@ class ConvolutionOp : public Op {
       }
       return folded;
     });
+    folded_ = stamps_;
   }
 
   Convolution& layer_;
@@ -151,7 +146,7 @@ class ConvolutionOp : public Op {
   ConvShape shape_{};  // What the convolver was made for,
   int threads_ = 0;    // and for how many threads.
   std::unique_ptr<Convolver> convolver_;
-  WeightsWatch watch_;
+  std::vector<Stamp> stamps_, folded_;  // Now, and when packed_ was made.
   std::optional<PackedWeights> packed_;
   std::vector<float> bias_;
 };
