@@ -129,7 +129,9 @@ class Worker:
     def start(cls, who: Contender, text: bytes, weights: Weights, gpu: bool) -> None:
         caffe.log_to_file(os.devnull)
         net = caffe_pb2.NetParameter.FromString(text)
-        solver = caffe_pb2.SolverParameter(precision=["FLOAT32", "BFLOAT16"][who.bfloat])
+        solver = caffe_pb2.SolverParameter(
+            precision=["FLOAT32", "BFLOAT16"][who.bfloat]
+        )
         solver.MergeFrom(SOLVER)
         cls.gpu = gpu
         if who.engine:
@@ -145,7 +147,9 @@ class Worker:
             torch.backends.cudnn.benchmark = True
             cls.idle_mb = cls.used_mb("VmRSS")
             device = "cuda" if gpu else "cpu"
-            cls.solver = TorchSolver(net, solver, weights, device, who.channels_last, who.compiled)
+            cls.solver = TorchSolver(
+                net, solver, weights, device, who.channels_last, who.compiled
+            )
         cls.solver.feed(*batch(net))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The nets that training_step.py and inference.py time, each fed from an Input layer."""
+"""The nets that the benchmarks time, each fed from an Input layer."""
 
 from collections.abc import Callable
 from pathlib import Path

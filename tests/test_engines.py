@@ -1,6 +1,7 @@
 """Whole nets on the engines, against Caffe's own layers and against PyTorch."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -180,3 +181,19 @@ def test_the_benchmark_times_a_users_net(tmp_path):
     cells = [row.split("|") for row in table]
     assert [row[2].strip()[:5] for row in cells[:3]] == ["Ours", "PyTor", "PyTor"]
     assert all(float(row[3]) > 0 for row in cells)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[sys.executable, "-c", "import caffe"], [BIN / "caffe", "--version"]],
+    ids=["pycaffe", "caffe"],
+)
+def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(command):
+    def spins(**settings):
+        kept = {k: v for k, v in os.environ.items() if "OMP_" not in k}
+        environment = kept | settings | {"OMP_DISPLAY_ENV": "verbose"}
+        shown = subprocess.run(command, env=environment, capture_output=True, text=True)
+        return re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown.stderr)
+
+    assert "3000" in spins()
+    assert set(spins(OMP_WAIT_POLICY="passive")) == {"0"}

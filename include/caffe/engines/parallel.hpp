@@ -5,7 +5,8 @@
 #include <cstdint>
 
 // A helper must be inlined to get the instructions of the clone that calls it.
-#define CAFFE_INLINE inline __attribute__((always_inline))
+#define CAFFE_INLINED __attribute__((always_inline))  // For a lambda.
+#define CAFFE_INLINE inline CAFFE_INLINED
 
 namespace caffe::engines {
 

@@ -17,7 +17,7 @@ std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   // Winograd's products stay in float: its transforms magnify rounding.
   const double rival = shape.type == Type::kFloat               ? 1
                        : CpuHas(dnnl::cpu_isa::avx512_core_amx) ? 8
-                                                                : 2;
+                                                                : 1.5;
   if (WinogradSpeedup(shape) > rival) return MakeWinogradConvolver(shape);
   if (shape.packed) return MakeDirectConvolver(shape);
   const bool pointwise =

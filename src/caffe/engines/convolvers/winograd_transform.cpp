@@ -75,9 +75,6 @@ CAFFE_INLINE void Combine(const Read& read, const Write& write) {
   }
 }
 
-// As with CAFFE_INLINE, a lambda must be inlined into its clone.
-#define INLINED __attribute__((always_inline))
-
 /// Where a tile's window lies. Its rows and columns may overhang the image.
 struct Corner {
   CAFFE_INLINE Corner(const Tiling& t, int tile)
@@ -131,13 +128,14 @@ CAFFE_SIMD_CLONES void ApplyAs(const Tiling t, Range tiles, const T* images,
           }
           Combine<kRole, kKernel, false>(
               [&](int i, int c)
-                  INLINED { return Load((pixels[i][j] + lane)[c]); },
-              [&](int i, int c, float v) INLINED { half[i][j][c] = v; });
+                  CAFFE_INLINED { return Load((pixels[i][j] + lane)[c]); },
+              [&](int i, int c, float v) CAFFE_INLINED { half[i][j][c] = v; });
         }
         for (int i = 0; i < kSide; ++i, out += kSide * stride) {
           Combine<kRole, kKernel, false>(
-              [&](int j, int c) INLINED { return half[i][j][c]; },
-              [&](int j, int c, float v) INLINED { out[j * stride + c] = v; });
+              [&](int j, int c) CAFFE_INLINED { return half[i][j][c]; },
+              [&](int j, int c, float v)
+                  CAFFE_INLINED { out[j * stride + c] = v; });
         }
       }
     }
@@ -176,13 +174,13 @@ CAFFE_SIMD_CLONES void AdjointAs(const Tiling t, Range tiles,
         alignas(64) float half[kSide][kWindow][kLanes];
         for (int i = 0; i < kSide; ++i, in += kSide * stride) {
           Combine<kRole, kKernel, true>(
-              [&](int j, int c) INLINED { return in[j * stride + c]; },
-              [&](int j, int c, float v) INLINED { half[i][j][c] = v; });
+              [&](int j, int c) CAFFE_INLINED { return in[j * stride + c]; },
+              [&](int j, int c, float v) CAFFE_INLINED { half[i][j][c] = v; });
         }
         for (int j = 0; j < kWindow; ++j) {
           Combine<kRole, kKernel, true>(
-              [&](int i, int c) INLINED { return half[i][j][c]; },
-              [&](int i, int c, float v) INLINED {
+              [&](int i, int c) CAFFE_INLINED { return half[i][j][c]; },
+              [&](int i, int c, float v) CAFFE_INLINED {
                 if (kRole != kFilter) v += Load((before[i][j] + lane)[c]);
                 if (kRole == kOutput) v = Rectified(v + bias[c], finish.slope);
                 Store(v, (pixels[i][j] + lane)[c]);
@@ -192,8 +190,6 @@ CAFFE_SIMD_CLONES void AdjointAs(const Tiling t, Range tiles,
     }
   }
 }
-
-#undef INLINED
 
 /// Calls body(role, kernel, T()), the first two as integral constants.
 template <typename Body>

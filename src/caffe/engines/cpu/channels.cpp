@@ -24,8 +24,18 @@ struct Lines {
   int64_t begin, end;
   int width;
 
-  CAFFE_INLINE int size(int64_t at) const {
-    return std::min<int64_t>(width, end - at);
+  /// Calls body(start, lanes, lines as a constant). Several lines at once share
+  /// the loads of the coefficients and the stores of the sums.
+  template <typename Body>
+  CAFFE_INLINE void ForEachGroup(const Body& body) const {
+    int64_t at = begin;
+    for (; at + 4 * width <= end; at += 4 * width) {
+      body(at, width, std::integral_constant<int, 4>());
+    }
+    for (; at < end; at += width) {
+      body(at, std::min<int64_t>(width, end - at),
+           std::integral_constant<int, 1>());
+    }
   }
 };
 
@@ -137,23 +147,28 @@ class Sweep {
 template <typename T>
 CAFFE_SIMD_CLONES void Moments(const Lines lines, const float* mean, const T* x,
                                const Sums sums) {
-  float *sum = sums[0], *squares = sums[1];
-  for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
-    const int size = lines.size(at);
-#pragma omp simd
+  float *all = sums[0], *all_squares = sums[1];
+  const int64_t width = lines.width;
+  lines.ForEachGroup([=](int64_t at, int size, auto count) CAFFE_INLINED {
+#pragma GCC ivdep
     for (int j = 0; j < size; ++j) {
-      const float offset = Load(x[at + j]) - mean[j];
-      sum[j] += offset;
-      squares[j] += offset * offset;
+      float sum = all[j], squares = all_squares[j];
+      for (int line = 0; line < count(); ++line) {
+        const float offset = Load(x[at + line * width + j]) - mean[j];
+        sum += offset;
+        squares += offset * offset;
+      }
+      all[j] = sum;
+      all_squares[j] = squares;
     }
-  }
+  });
 }
 
 template <typename T, bool kAdds>
 CAFFE_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
                                 const T* addend, T* y) {
   for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
-    const int size = lines.size(at);
+    const int size = std::min<int64_t>(lines.width, lines.end - at);
 #pragma omp simd
     for (int j = 0; j < size; ++j) {
       float v = (Load(x[at + j]) - k.mean[j]) * k.gain[j] + k.bias[j];
@@ -167,25 +182,30 @@ CAFFE_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
 template <typename T, bool kSum, bool kWrite>
 CAFFE_SIMD_CLONES void Gradients(const Lines lines, const Lanes k, const T* x,
                                  const T* dy, const Sums sums, T* dx) {
-  float *sum = sums[0], *dot = sums[1], *bend = sums[2];
-  for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
-    const int size = lines.size(at);
-#pragma omp simd
+  float *all = sums[0], *dots = sums[1], *bends = sums[2];
+  const int64_t width = lines.width;
+  lines.ForEachGroup([=](int64_t at, int size, auto count) CAFFE_INLINED {
+#pragma GCC ivdep
     for (int j = 0; j < size; ++j) {
-      const float centered = Load(x[at + j]) - k.mean[j];
-      const float v = centered * k.gain[j] + k.bias[j];
-      const float diff = Load(dy[at + j]), dv = Gated(diff, v, k.slope[j]);
-      if (kSum) {
-        sum[j] += dv;
-        dot[j] += dv * centered;
-        bend[j] += diff * (v > 0 ? 0 : v);
+      const float mean = k.mean[j], gain = k.gain[j], bias = k.bias[j];
+      const float slope = k.slope[j], offset = k.offset[j], tilt = k.tilt[j];
+      float sum = -0.f, dot = -0.f, bend = -0.f;
+      for (int line = 0; line < count(); ++line) {
+        const int64_t i = at + line * width + j;
+        const float centered = Load(x[i]) - mean, v = centered * gain + bias;
+        const float diff = Load(dy[i]), dv = Gated(diff, v, slope);
+        sum += dv;
+        dot += dv * centered;
+        bend += diff * (v > 0 ? 0 : v);
+        if (kWrite)
+          Store(gain * dv - (kSum ? 0 : offset + tilt * centered), dx[i]);
       }
-      if (kWrite) {
-        const float pull = kSum ? 0 : k.offset[j] + k.tilt[j] * centered;
-        Store(k.gain[j] * dv - pull, dx[at + j]);
-      }
+      if (!kSum) continue;
+      all[j] += sum;
+      dots[j] += dot;
+      bends[j] += bend;
     }
-  }
+  });
 }
 
 template <typename T>

@@ -86,6 +86,38 @@ CAFFE_SIMD_CLONES void TransposeMatrix(int rows, int columns, const From* from,
   }
 }
 
+/// Transposes matrices with kFew rows, or with kFew columns, as shuffling
+/// groups of channels and interleaving colours do.
+template <int kFew, bool kRows, typename T>
+CAFFE_SIMD_CLONES void Interleave(int64_t matrices, int64_t many, const T* from,
+                                  T* to) {
+  for (; matrices--; from += kFew * many, to += kFew * many) {
+#pragma GCC ivdep
+    for (int64_t j = 0; j < many; ++j) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kFew; ++i) {
+        const int64_t mixed = j * kFew + i, apart = i * many + j;
+        to[kRows ? mixed : apart] = from[kRows ? apart : mixed];
+      }
+    }
+  }
+}
+
+template <int kFew, typename T>
+bool Interleaves(Transposition s, const T* from, T* to) {
+  if (s.rows != kFew && s.columns != kFew) return false;
+  const int64_t area = int64_t{s.rows} * s.columns;
+  const int shares = omp_get_max_threads();
+  ParallelFor(shares, s.matrices * area, [&](int i) {
+    const int64_t first = ShareStart(s.matrices, shares, i), at = first * area;
+    const int64_t count = ShareStart(s.matrices, shares, i + 1) - first;
+    s.rows == kFew
+        ? Interleave<kFew, true>(count, s.columns, from + at, to + at)
+        : Interleave<kFew, false>(count, s.rows, from + at, to + at);
+  });
+  return true;
+}
+
 template <typename From, typename To>
 CAFFE_SIMD_CLONES void ConvertPiece(int size, const From* from, To* to) {
 #pragma omp simd
@@ -104,6 +136,11 @@ void TransposeAll(Transposition s, const From* from, To* to) {
   const int64_t area = int64_t{s.rows} * s.columns;
   if (s.rows == 1 || s.columns == 1) {
     return ConvertAll(s.matrices * area, from, to);
+  }
+  if constexpr (std::is_same_v<From, To>) {
+    if (Interleaves<2>(s, from, to) || Interleaves<3>(s, from, to) ||
+        Interleaves<4>(s, from, to))
+      return;
   }
   // A block's lines stay in the cache on both sides.
   constexpr int kSide = 256;

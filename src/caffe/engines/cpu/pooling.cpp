@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <vector>
 
 #include "caffe/engines/cpu_device.hpp"
 #include "caffe/util/simd.hpp"
@@ -11,6 +12,19 @@ namespace {
 
 constexpr int kBlock = 32;
 
+/// Calls body(first channel, size). A constant size keeps a block in registers,
+/// so the last overlaps the one before it.
+template <typename Body>
+CAFFE_INLINE void ForEachBlock(int channels, const Body& body) {
+  const auto in_blocks = [&](int size) CAFFE_INLINED {
+    for (int c = 0; c < channels; c += size)
+      body(std::min(c, channels - size), size);
+  };
+  channels >= kBlock       ? in_blocks(kBlock)
+  : channels >= kBlock / 2 ? in_blocks(kBlock / 2)
+                           : body(0, channels);
+}
+
 /// Output (i, j) of an image, for `size` channels.
 template <bool kMaximum, typename T>
 CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
@@ -19,8 +33,8 @@ CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
   const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
   alignas(64) float result[kBlock];
   alignas(64) int winner[kBlock];
-  std::fill_n(result, kBlock, kMaximum && !empty ? -FLT_MAX : 0);
-  std::fill_n(winner, kBlock, kNoWinner);
+  std::fill_n(result, size, kMaximum && !empty ? -FLT_MAX : 0);
+  std::fill_n(winner, size, kNoWinner);
   for (int64_t h = rows.begin; h < rows.end; ++h) {
     for (int w = columns.begin; w < columns.end; ++w) {
       const T* pixel = x + (h * s.columns.in + w) * s.channels;
@@ -47,14 +61,11 @@ CAFFE_SIMD_CLONES void ReduceRow(const PoolShape s, int64_t row, const T* x,
   const int i = row % s.rows.out;
   x += row / s.rows.out * s.rows.in * s.columns.in * s.channels;
   for (int j = 0; j < s.columns.out; ++j) {
-    for (int c = 0; c < s.channels; c += kBlock) {
+    ForEachBlock(s.channels, [&](int c, int size) CAFFE_INLINED {
       const int64_t at = (row * s.columns.out + j) * s.channels + c;
-      Winner* own = winners ? winners + at : nullptr;
-      // The constant size lets the block stay in registers.
-      c + kBlock <= s.channels
-          ? ReduceBlock<kMaximum>(s, i, j, kBlock, x + c, y + at, own)
-          : ReduceBlock<kMaximum>(s, i, j, s.channels - c, x + c, y + at, own);
-    }
+      ReduceBlock<kMaximum>(s, i, j, size, x + c, y + at,
+                            winners ? winners + at : nullptr);
+    });
   }
 }
 
@@ -63,7 +74,8 @@ template <bool kMaximum, typename T>
 CAFFE_INLINE void GatherBlock(const PoolShape& s, int h, int w, Range rows,
                               Range columns, int size, int64_t first,
                               const T* dy, const Winner* winners, T* dx) {
-  alignas(64) float sum[kBlock] = {};
+  alignas(64) float sum[kBlock];
+  std::fill_n(sum, size, 0.f);
   for (int64_t i = rows.begin; i < rows.end; ++i) {
     for (int j = columns.begin; j < columns.end; ++j) {
       const int64_t at = first + (i * s.columns.out + j) * s.channels;
@@ -81,22 +93,19 @@ CAFFE_INLINE void GatherBlock(const PoolShape& s, int h, int w, Range rows,
 }
 
 template <bool kMaximum, typename T>
-CAFFE_SIMD_CLONES void GatherRow(const PoolShape s, int64_t row, const T* dy,
+CAFFE_SIMD_CLONES void GatherRow(const PoolShape s, int64_t row,
+                                 const Range* columns, const T* dy,
                                  const Winner* winners, T* dx) {
   const int h = row % s.rows.in;
   const Range rows = s.rows.Outputs(h);
   const int64_t first =
       row / s.rows.in * s.rows.out * s.columns.out * s.channels;
   for (int w = 0; w < s.columns.in; ++w) {
-    const Range columns = s.columns.Outputs(w);
-    for (int c = 0; c < s.channels; c += kBlock) {
-      T* out = dx + (row * s.columns.in + w) * s.channels + c;
-      c + kBlock <= s.channels
-          ? GatherBlock<kMaximum>(s, h, w, rows, columns, kBlock, first + c, dy,
-                                  winners, out)
-          : GatherBlock<kMaximum>(s, h, w, rows, columns, s.channels - c,
-                                  first + c, dy, winners, out);
-    }
+    ForEachBlock(s.channels, [&](int c, int size) CAFFE_INLINED {
+      GatherBlock<kMaximum>(s, h, w, rows, columns[w], size, first + c, dy,
+                            winners,
+                            dx + (row * s.columns.in + w) * s.channels + c);
+    });
   }
 }
 
@@ -125,12 +134,16 @@ void CpuDevice::Reduce(const PoolShape& s, const void* x, void* y,
 
 void CpuDevice::ReduceBackward(const PoolShape& s, const void* dy,
                                const Winner* winners, void* dx) {
+  std::vector<Range> columns;
+  for (int w = 0; w < s.columns.in; ++w)
+    columns.push_back(s.columns.Outputs(w));
   ForEachRow(s, s.rows.in, [&](int64_t row, auto type) {
     using T = decltype(type);
     const T* in = static_cast<const T*>(dy);
     T* out = static_cast<T*>(dx);
-    s.kind == s.kMaximum ? GatherRow<true>(s, row, in, winners, out)
-                         : GatherRow<false>(s, row, in, winners, out);
+    s.kind == s.kMaximum
+        ? GatherRow<true>(s, row, columns.data(), in, winners, out)
+        : GatherRow<false>(s, row, columns.data(), in, winners, out);
   });
 }
 
