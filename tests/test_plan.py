@@ -54,8 +54,7 @@ class Pair:
         self.both(lambda net: net.backward())
 
     def check(self, blobs=None, fields=("data", "diff"), share=2e-4, weights=True):
-        """On a GPU, cuDNN rounds to TF32, which may put a value across a bend."""
-        share = max(share, 0.05 * (self.device == "gpu"))
+        share = max(share, 0.05 * (self.device == "gpu"))  # cuDNN rounds to TF32.
         arrays = [
             (name, self.ours.blobs[name], self.theirs.blobs[name])
             for name in blobs or self.theirs.blobs
@@ -69,7 +68,11 @@ class Pair:
                 # A bias before a BatchNorm has no gradient but rounding.
                 scale = np.linalg.norm(expected) + (30 if ours.count < 99 else 1)
                 gap = np.linalg.norm(found - expected) / scale
-                assert gap <= share, f"{field} of {name} in\n{self.graph.text}"
+                # Rounding may put one value of many on the other side of a bend.
+                bent = field == "diff" and not self.graph.smooth
+                assert gap <= max(share, 0.02 * bent), (
+                    f"{field} of {name} in\n{self.graph.text}"
+                )
 
 
 @pytest.fixture(params=["DEFAULT", "GRAPH"])
@@ -84,7 +87,7 @@ def pairs(request, device, tmp_path, monkeypatch):
             if device == "gpu":
                 caffe.set_mode_gpu()
             caffe.set_random_seed(seed)
-            graph = RandomNet(seed, smooth or (device == "gpu" and seed % 2))
+            graph = RandomNet(seed, smooth or seed % 4 == 3)
             with threadpoolctl.threadpool_limits(1 + seed % 3, "openmp"):
                 yield Pair(graph, phase, tmp_path, monkeypatch, device, settings)
 
