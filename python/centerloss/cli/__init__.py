@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from typing import Any
@@ -22,16 +23,23 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(130)
-        except BrokenPipeError:
+        except (BrokenPipeError, click.ClickException, click.exceptions.Exit):
             raise
-        except (OSError, ValueError, MemoryError) as error:
+        except Exception as error:
             import caffe
 
             if isinstance(
                 error, OSError | MemoryError | caffe.Error | centerloss.Error
             ):
                 raise click.ClickException(str(error) or "out of memory") from error
-            raise
+            if sys.flags.dev_mode:
+                raise
+            click.echo(
+                f"Error: centerloss did not expect this: {error!r}. Please report it, "
+                "with what the same command prints under PYTHONDEVMODE=1.",
+                err=True,
+            )
+            ctx.exit(os.EX_SOFTWARE)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
