@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -39,6 +40,8 @@ COMMANDS = (
     "enrol other gallery data",
     "predict other data --gallery gallery --far 0.1",
     "export run export",
+    "import export/deploy.prototxt export/model.caffemodel copy --feature feature "
+    "--mean 0 --scale 1",
 )
 
 
@@ -99,7 +102,9 @@ def commands(sizes: tuple[int, ...]) -> None:
             run("convert few few-data --size 28", folder)
             run("train few-data other --steps 50", folder)
             for arguments in COMMANDS:
-                print(f"{size:>9,}  {arguments:62}{run(arguments, folder)}", flush=True)
+                print(
+                    f"{size:>9,}  {arguments:52.52}{run(arguments, folder)}", flush=True
+                )
 
 
 @main.command()
@@ -134,10 +139,10 @@ def embed() -> None:
     """Set `Model.embed` beside ONNX Runtime on the same model's export."""
     for backbone, side in (("convnet", 28), ("resnet18", 112), ("resnet50", 112)):
         with tempfile.TemporaryDirectory() as name:
-            images = np.random.default_rng(0).integers(256, size=(32, side, side, 3))
-            images = images.astype(np.uint8)
+            shape = 32, side, side, 3
+            images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
             centerloss.convert((images, np.arange(32) % 2), Path(name, "data"))
-            settings = {"backbone": backbone, "weights": "none", "batch_size": 8}
+            settings: Any = {"backbone": backbone, "weights": "none", "batch_size": 8}
             model = centerloss.train(
                 Path(name, "data"), Path(name, "run"), steps=2, rate=1e-4, **settings
             )

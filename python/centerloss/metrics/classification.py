@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from centerloss.metrics.arrays import Floats as Floats
-from centerloss.metrics.arrays import Labels as Labels
-from centerloss.metrics.arrays import blocks, similarities
+from centerloss.metrics.arrays import Floats, Labels, blocks, similarities
 from centerloss.metrics.centers import class_means
 from centerloss.metrics.tables import ClassTable
 

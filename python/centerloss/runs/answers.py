@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from centerloss.data.source import Source
 from centerloss.errors import Error
-from centerloss.metrics.arrays import BLOCK, Floats, Labels, similarities
+from centerloss.metrics.arrays import Floats, Labels, similarities
 from centerloss.metrics.tables import ClassTable
 from centerloss.runs.embedded import Output
 
 UNKNOWN = "unknown"
-_ANSWERS_AT_ONCE = 2**20
+_BATCHES_AT_ONCE, _ANSWERS_AT_ONCE = 32, 2**18
 Head = tuple[str, ClassTable]  # A blob, and the table that it is compared with.
 
 
@@ -62,7 +63,7 @@ def rank(
     if top < 1:
         raise Error(f"top is {top}; it must be 1 or more")
     (blob, table), softmax, done = chooser, chooser is not centers, 0
-    for rows, blobs in _regrouped(outputs, min(BLOCK, _ANSWERS_AT_ONCE // top)):
+    for rows, blobs in _regrouped(outputs, _ANSWERS_AT_ONCE // top):
         if centers:
             check_width(centers[1].vectors, blobs[centers[0]])
         found = table.search(blobs[blob], top, softmax=softmax)
@@ -99,7 +100,7 @@ def _regrouped(
     stream = iter(outputs)
     while True:
         group, rows = [], []
-        for batch, blobs in stream:
+        for batch, blobs in islice(stream, _BATCHES_AT_ONCE):
             group.append(blobs)
             rows += batch.rows.tolist()
             if len(rows) >= size:
