@@ -1,11 +1,11 @@
 """The heads of docs/losses.md as prototxt, on top of x and y."""
 
 
-def layer(kind, bottoms, tops, settings=""):
-    """A layer named after its first top."""
+def layer(kind, bottoms, tops, settings="", name=""):
+    """A layer named after its first top, by default."""
     wires = [f'bottom: "{name}"' for name in bottoms.split()]
     wires += [f'top: "{name}"' for name in tops.split()]
-    name = tops.split()[0]
+    name = name or tops.split()[0]
     return f'layer {{ name: "{name}" type: "{kind}" {" ".join(wires)} {settings} }}\n'
 
 
@@ -32,11 +32,9 @@ def classifier_head(loss, classes, sampled=0, bottom="x", extra="", scale=30):
         f"""classifier_param {{ num_output: {classes} sampled_classes: {sampled}
           {rows} }} {extra}""",
     )
-    text += layer("Silence", "classes", "quiet").replace('top: "quiet"', "")
+    text += layer("Silence", "classes", "", name="quiet")
     if loss != "softmax":
         kind = "COSINE" if loss == "cosface" else "ANGLE"
         settings = f"margin_param {{ type: {kind} scale: {scale} }} {extra}"
-        text += layer("Margin", "scores column", "scores", settings).replace(
-            'name: "scores"', 'name: "margin"'
-        )
+        text += layer("Margin", "scores column", "scores", settings, "margin")
     return text + layer("SoftmaxWithLoss", "scores column", "loss", extra)

@@ -128,9 +128,11 @@ def test_label_smoothing_matches_pytorch(tmp_path, shape):
 @pytest.mark.parametrize("kind", ["L2", "L1"])
 def test_normalize_and_its_norms(tmp_path, kind, per_sample, in_place):
     x, dy = np.random.default_rng(0).normal(size=(2, 2, 5, 3, 2)).astype("f")
-    top = "x" if in_place else "out"
+    top = "copy" if in_place else "out"
     settings = f'normalize_type: "{kind}" per_sample: {per_sample} coeff: -2'
-    head = layer("Normalize", "x", f"{top} r", f"normalize_param {{ {settings} }}")
+    head = layer("Bias", "x", "copy") + layer(
+        "Normalize", "copy", f"{top} r", f"normalize_param {{ {settings} }}", "unit"
+    )
     net = make_net(tmp_path, inputs(x.shape) + head)
     net.blobs["x"].data[...] = x
     net.forward()

@@ -180,6 +180,17 @@ def test_a_batch_with_more_classes_scores_its_own(tmp_path):
         assert list(columns(net)[net.blobs["column"].data.astype(int)]) == labels
 
 
+def test_a_width_that_varies_trains_alike_in_shared_memory(tmp_path, records):
+    found = []
+    for share in (False, True):
+        solver = make_solver(tmp_path, model(records[0], 8, "arcface", 6))
+        if share:
+            solver.net.share_memory()
+        solver.step(12)
+        found.append(parameters(solver.net))
+    assert np.array_equal(*found)
+
+
 @pytest.mark.parametrize(
     ("kind", "extra"), [("SGD", "iter_size: 2"), ("Adam", "snapshot_format: HDF5")]
 )

@@ -2,7 +2,9 @@
 #define CENTERLOSS_CLASSIFIER_KERNELS_HPP_
 
 #include <cmath>
+#include <type_traits>
 
+#include "centerloss/exp.hpp"
 #include "centerloss/rule.hpp"
 
 // The row kernels (rows.hpp) of classifier_layer.hpp and sampled_rows.hpp.
@@ -62,6 +64,13 @@ struct RankTargets {
   const T *labels, *scores;
   Standing<T>* standings;
 
+  CENTERLOSS_SHARED static T Exp(T x) {
+#ifndef __CUDACC__
+    if constexpr (std::is_same_v<T, float>) return ExpOfNegative(x);
+#endif
+    return std::exp(x);
+  }
+
   template <typename Lanes>
   CENTERLOSS_SHARED void operator()(int row, Lanes lanes) const {
     const int target = set.ClassOf(labels[row]) - first;
@@ -74,8 +83,8 @@ struct RankTargets {
       now.rest *= std::exp(now.rival - best);
       now.rival = best;
     }
-    now.rest += lanes.Sum(
-        columns, [&](int j) { return std::exp(other(j) - now.rival); });
+    now.rest +=
+        lanes.Sum(columns, [&](int j) { return Exp(other(j) - now.rival); });
     if (target >= 0 && target < columns) now.target = z[target];
     lanes.Once([&] { standings[row] = now; });
   }

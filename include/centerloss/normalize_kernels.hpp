@@ -51,24 +51,23 @@ struct NormalizeRows {
 template <typename T>
 struct NormalizeDiffs {
   Vectors vectors;
-  bool l1, in_place, divide;
+  bool l1, divide;
   T coeff;
-  /// `x` is the output if the layer ran in place. `norm_diffs` may be null.
-  const T *x, *norms, *dy, *norm_diffs;
+  const T *x, *norms, *dy;
+  const T* norm_diffs;  // May be null.
   T* dx;
 
   template <typename Lanes>
   CENTERLOSS_SHARED void operator()(int row, Lanes lanes) const {
     const T inverse = norms[row] == 0 ? 0 : 1 / norms[row];
-    const T to_unit = in_place ? 1 / coeff : inverse;
     const T direct = divide ? coeff * inverse : coeff;
     vectors.Visit(row, [&](auto at) {
-      const T along = to_unit * lanes.Sum(vectors.dim, [&](int i) {
+      const T along = inverse * lanes.Sum(vectors.dim, [&](int i) {
         return x[at(i)] * dy[at(i)];
       });
       const T radial = (norm_diffs ? norm_diffs[row] : 0) - direct * along;
       lanes.For(vectors.dim, [&](int i) {
-        const T unit = to_unit * x[at(i)];
+        const T unit = inverse * x[at(i)];
         const T norm_slope = l1 ? T((unit > 0) - (unit < 0)) : unit;
         dx[at(i)] = direct * dy[at(i)] + radial * norm_slope;
       });

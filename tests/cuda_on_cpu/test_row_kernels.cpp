@@ -76,14 +76,12 @@ TEST_P(EmulatedRows, Normalize) {
     for (const bool l1 : {false, true}) {
       Compare([&](Arrays& a, auto run) {
         const Vectors vectors{width, inner};
-        const bool in_place = l1 == (inner == 1);
         T *x = a.Uniform(count), *dy = a.Uniform(count);
         T *y = a.Uniform(count), *dx = a.Uniform(count);
         T* norms = a.Uniform(kRows);
-        run(NormalizeRows<T>{vectors, l1, 1e-6, 3, x, in_place ? x : y, norms},
-            kRows);
-        run(NormalizeDiffs<T>{vectors, l1, in_place, true, 3, x, norms, dy,
-                              a.Uniform(kRows), in_place ? dy : dx},
+        run(NormalizeRows<T>{vectors, l1, 1e-6, 3, x, y, norms}, kRows);
+        run(NormalizeDiffs<T>{vectors, l1, true, 3, x, norms, dy,
+                              a.Uniform(kRows), dx},
             kRows);
       });
     }

@@ -16,8 +16,8 @@ namespace caffe {
  *
  * The sum covers the channels of one position, or with per_sample a sample.
  *
- * Tops: y, shaped like x and perhaps in its place, and optionally r, shaped
- * like x with 1 for each axis that the sum covers.
+ * Tops: y, shaped like x, and optionally r, shaped like x but with 1 for each
+ * axis that the sum covers.
  */
 template <typename Dtype>
 class NormalizeLayer : public Layer<Dtype> {

@@ -49,6 +49,10 @@ T* MutableDiff(Blob<T>* blob) {
   return OnGpu() ? blob->mutable_gpu_diff() : blob->mutable_cpu_diff();
 }
 
+/// As caffe_copy, but on all threads.
+template <typename T>
+void Copy(int count, const T* from, T* to);
+
 /// c = a b, all row-major, where c is m x n and a flag transposes.
 template <typename T>
 void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,

@@ -51,7 +51,7 @@ void MarginLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
       rows::CheckedLabels(this->layer_param_, *bottom[1], bottom[0]->count(1));
   const Dtype margin = Margin();
   if (top.size() > 1) top[1]->mutable_cpu_data()[0] = -margin;
-  caffe_copy(top[0]->count(), rows::Data(bottom[0]), rows::MutableData(top[0]));
+  rows::Copy(top[0]->count(), rows::Data(bottom[0]), rows::MutableData(top[0]));
   if (!active()) return;
   rows::Run(slopes_.size(), 1,
             centerloss::ApplyMargin<Dtype>{{labels_, rows::Data(bottom[1]), 1},
@@ -68,7 +68,7 @@ void MarginLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
                                       const vector<bool>& propagate_down,
                                       const vector<Blob<Dtype>*>& bottom) {
   if (!propagate_down[0]) return;
-  caffe_copy(top[0]->count(), rows::Diff(top[0]), rows::MutableDiff(bottom[0]));
+  rows::Copy(top[0]->count(), rows::Diff(top[0]), rows::MutableDiff(bottom[0]));
   if (!active() || !angle()) return;
   rows::Run(slopes_.size(), 1,
             centerloss::MarginDiffs<Dtype>{{labels_, rows::Data(bottom[1]), 1},

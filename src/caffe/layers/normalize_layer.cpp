@@ -61,9 +61,9 @@ void NormalizeLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
   const bool from_norms = top.size() > 1 && param.bp_norm();
   rows::Run(norms_.size(), vectors_.dim,
             centerloss::NormalizeDiffs<Dtype>{
-                vectors_, l1_, top[0] == bottom[0], !param.fix_gradient(),
-                param.coeff(), rows::Data(bottom[0]), norms_.data(),
-                rows::Diff(top[0]), from_norms ? rows::Diff(top[1]) : nullptr,
+                vectors_, l1_, !param.fix_gradient(), param.coeff(),
+                rows::Data(bottom[0]), norms_.data(), rows::Diff(top[0]),
+                from_norms ? rows::Diff(top[1]) : nullptr,
                 rows::MutableDiff(bottom[0])});
 }
 

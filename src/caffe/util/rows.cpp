@@ -1,13 +1,21 @@
 #include "caffe/util/rows.hpp"
 
-#include <dnnl.h>
-
 #include <type_traits>
 
+#include "caffe/engines/onednn.hpp"
+#include "caffe/engines/parallel.hpp"
 #include "caffe/util/labels.hpp"
 #include "caffe/util/math_functions.hpp"
 
 namespace caffe::rows {
+
+template <typename T>
+void Copy(int count, const T* from, T* to) {
+  if (OnGpu() || from == to) return caffe_copy(count, from, to);
+  engines::ForEachPiece(count, [&](int64_t start, int size) {
+    std::copy_n(from + start, size, to + start);
+  });
+}
 
 template <typename T>
 void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,
@@ -19,9 +27,14 @@ void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,
   }
 #endif
   if constexpr (std::is_same_v<T, float>) {
-    CHECK_EQ(dnnl_sgemm(flip_a ? 'T' : 'N', flip_b ? 'T' : 'N', m, n, k, 1, a,
-                        flip_a ? m : k, b, flip_b ? k : n, 0, c, n),
-             dnnl_success);
+    const auto matrix = [](const float* values, int rows, int columns,
+                           bool flip) {
+      return engines::Matrix{
+          values, rows, columns, flip ? rows : columns, engines::Type::kFloat,
+          flip};
+    };
+    engines::Multiply(matrix(a, m, k, flip_a), matrix(b, k, n, flip_b),
+                      matrix(c, m, n, false), false);
   } else {
     caffe_cpu_gemm<T>(op(flip_a), op(flip_b), m, n, k, 1, a, b, 0, c);
   }
@@ -48,6 +61,7 @@ centerloss::LabelSet CheckedLabels(const LayerParameter& layer,
 }
 
 #define INSTANTIATE_ROWS(T)                                                  \
+  template void Copy(int, const T*, T*);                                     \
   template void Multiply(bool, bool, int, int, int, const T*, const T*, T*); \
   template void CheckOneLabelEach(const vector<Blob<T>*>&);                  \
   template centerloss::LabelSet CheckedLabels(const LayerParameter&,         \
