@@ -78,9 +78,9 @@ HEADS = {
 EACH_HEAD = pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)
 
 
-def step(solver, count):
+def step(solver, count, dim=3):
     for _ in range(count):
-        feed(solver.net, *random_batch(solver.iter))
+        feed(solver.net, *random_batch(solver.iter, dim=dim))
         solver.step(1)
 
 
@@ -140,6 +140,29 @@ def test_resuming_changes_nothing(tmp_path, head, kind, suffix):
     resumed.restore(tmp_path / f"whole/run_iter_2.solverstate{suffix}")
     step(resumed, 3)
     assert np.array_equal(parameters(resumed.net), parameters(whole.net))
+
+
+@EACH_HEAD
+def test_planned_net_trains_as_caffes_own_layers_do(tmp_path, monkeypatch, head):
+    body = (
+        layer("Reshape", "x", "map", "reshape_param { shape { dim: [0, 6, 3, 2] } }")
+        + layer("Flip", "map", "map")
+        + layer(
+            "ConvolutionDepthwise",
+            "map",
+            "deep",
+            "convolution_param { kernel_size: 2 weight_filler { type: 'xavier' } }",
+        )
+        + layer("ShuffleChannel", "deep", "mixed", "shuffle_channel_param { group: 2 }")
+    )
+    text = inputs((8, 36)) + body + head.replace('bottom: "x"', 'bottom: "mixed"')
+    planned = make_solver(tmp_path / "planned", text)
+    planned.net.share_memory()
+    monkeypatch.setenv("CAFFE_ENGINE", "CAFFE")
+    plain = make_solver(tmp_path / "plain", text)
+    for solver in (planned, plain):
+        step(solver, 3, dim=36)
+    close(parameters(planned.net), parameters(plain.net))
 
 
 @EACH_HEAD
