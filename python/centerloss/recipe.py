@@ -76,10 +76,10 @@ def _one_of(*choices: str) -> Rule:
 
 _TEXT = Rule(str, "text")
 _FLAG = Rule(bool, "true or false")
-_POSITIVE = Rule(float, "above 0", lambda value: 0 < value < math.inf)
-_NOT_NEGATIVE = Rule(float, "0 or more", lambda value: 0 <= value < math.inf)
-_BELOW_1 = Rule(float, "at least 0 and below 1", lambda value: 0 <= value < 1)
-_UP_TO_1 = Rule(float, "from 0 to 1", lambda value: 0 <= value <= 1)
+_POSITIVE = Rule(float, "a number above 0", lambda value: 0 < value < math.inf)
+_NOT_NEGATIVE = Rule(float, "a number, 0 or more", lambda value: 0 <= value < math.inf)
+_BELOW_1 = Rule(float, "a number from 0 to below 1", lambda value: 0 <= value < 1)
+_UP_TO_1 = Rule(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 _SHARES = Rule(float, "shares of the run, above 0 and at most 1", lambda v: 0 < v <= 1)
 _SPELLINGS = {"color": "colour", "bfloat16": "bf16", "fp32": "float32"}
 
@@ -274,6 +274,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     """Keys may be spelled as the command's options are."""
     try:
         stored = tomllib.loads(path.read_text("utf-8-sig"))
+        if not stored:
+            raise Error("it has no settings")
         names = [key.lower().replace("-", "_") for key in stored]
         names = ["loss_weight" if name == "lambda" else name for name in names]
         if twice := [name for name in names if names.count(name) > 1]:

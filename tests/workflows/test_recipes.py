@@ -71,7 +71,11 @@ def test_a_file_as_people_type_it_and_options_over_it(tmp_path):
     )
     recipe = Recipe(**with_recipe(path, {"batch_size": 12, "epochs": 100}))
     assert recipe.sized_for(120).steps == 1000
-    for text, message in (("rate = 0,1", "line 1"), ("[train]", "settings: train")):
+    for text, message in (
+        ("rate = 0,1", "line 1"),
+        ("[train]", "settings: train"),
+        ("", "no settings"),
+    ):
         path.write_text(text)
         with pytest.raises(Error, match=f"mine.toml: .*{message}"):
             Recipe.read(path)
