@@ -4,8 +4,11 @@
 #include <cmath>
 #include <type_traits>
 
-#include "centerloss/exp.hpp"
 #include "centerloss/rule.hpp"
+
+#ifndef __CUDACC__
+#include "centerloss/exp.hpp"
+#endif
 
 // The row kernels (rows.hpp) of classifier_layer.hpp and sampled_rows.hpp.
 namespace centerloss {
