@@ -33,12 +33,13 @@ def in_caffe(proto: Any, weights: Weights, precision: str) -> Forward:
         for blob, values in zip(blobs, weights[name], strict=True):
             blob.data[...] = values
     net.share_memory()
+    last = len(net.layers) - 1
     data, feature = net.blobs["data"], net.blobs[proto.layer[-1].top[0]]
 
     def forward(images: NDArray[Any]) -> NDArray[Any]:
         data.reshape(*images.shape)
         data.data[...] = images
-        net.forward()
+        net._forward(0, last)  # As Model.embed does.
         features: NDArray[Any] = feature.read().copy()
         return features
 
@@ -55,7 +56,9 @@ def in_onnx_runtime(proto: Any, weights: Weights, images: NDArray[Any]) -> Forwa
     with warnings.catch_warnings(action="ignore"):
         example = (torch.tensor(images),)
         torch.onnx.export(twin, example, file, input_names=["data"], dynamo=False)  # type: ignore[arg-type]
-    session = onnxruntime.InferenceSession(file.getvalue())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))
+    session = onnxruntime.InferenceSession(file.getvalue(), options)
     return lambda images: session.run(None, {"data": images})[0]
 
 

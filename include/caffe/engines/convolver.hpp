@@ -9,7 +9,7 @@
 #include <tuple>
 #include <vector>
 
-#include "caffe/engines/memory.hpp"
+#include "caffe/engines/pool.hpp"
 #include "caffe/engines/values.hpp"
 
 namespace caffe::engines {
@@ -44,32 +44,26 @@ struct ConvShape {
 /// new batch size then seldom costs another packing.
 class PackedWeights {
  public:
-  explicit PackedWeights(std::function<std::vector<float>()> weights)
-      : weights_(std::move(weights)) {}
+  PackedWeights(Pool& pool, std::function<std::vector<float>()> weights)
+      : pool_(pool), weights_(std::move(weights)) {}
 
   /// For a new layout, calls pack(Caffe's weights, `size` bytes of room).
   template <typename Layout, typename Pack>
   float* In(const Layout& layout, size_t size, const Pack& pack) {
-    for (const Entry& entry : entries_) {
-      const Layout* known = std::any_cast<Layout>(&entry.layout);
-      if (known && *known == layout) return entry.values;
+    for (const auto& [some, values] : packings_) {
+      const Layout* known = std::any_cast<Layout>(&some);
+      if (known && *known == layout) return static_cast<float*>(values.get());
     }
-    Scratch room;
-    float* values = room.Arrays({size})[0];
-    pack(weights_().data(), values);
-    entries_.push_back({layout, std::move(room), values});
-    return values;
+    const Memory room = pool_.Borrow(size);
+    pack(weights_().data(), static_cast<float*>(room.get()));
+    packings_.emplace_back(layout, room);
+    return static_cast<float*>(room.get());
   }
 
  private:
-  struct Entry {
-    std::any layout;
-    Scratch room;
-    float* values;
-  };
-
+  Pool& pool_;  // Its huge pages matter: one image waits mostly for weights.
   std::function<std::vector<float>()> weights_;
-  std::vector<Entry> entries_;
+  std::vector<std::pair<std::any, Memory>> packings_;
 };
 
 /// One way to compute a convolution of one shape. Images are in the device's

@@ -121,9 +121,8 @@ class DirectConvolver : public Convolver {
   ForwardPass::primitive_desc DescribeForward() const {
     return Describe<ForwardPass>(
         Attributes(shape_.adds, shape_.slope), std::tuple(),
-        // oneDNN 2.6 has a slower depthwise kernel for inference.
-        shape_.packed && shape_.groups == 1 ? dnnl::prop_kind::forward_inference
-                                            : dnnl::prop_kind::forward_training,
+        shape_.packed ? dnnl::prop_kind::forward_inference
+                      : dnnl::prop_kind::forward_training,
         dnnl::algorithm::convolution_direct, x_, AnyWeights(shape_.type), bias_,
         y_, stride_, gaps_, pad_, pad_);
   }

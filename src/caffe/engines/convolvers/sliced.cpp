@@ -26,6 +26,12 @@ class SlicedConvolver : public Convolver {
     });
   }
 
+  void Pack(PackedWeights& weights) override {
+    ForEachShare(1, [&](int) {
+      for (const auto& slice : slices_) slice->Pack(weights);
+    });
+  }
+
   void Forward(const void* x, const float* w, const float* bias,
                void* y) override {
     ForEachShare(slices_.size(), [&](int i) {

@@ -127,7 +127,7 @@ class ConvolutionOp : public Op {
       bias_.push_back(k.gain * (own - k.mean) + k.bias);
       gains.push_back(k.gain);
     }
-    packed_.emplace([&blobs, gains] {
+    packed_.emplace(device.pool, [&blobs, gains] {
       const float* w = blobs[0]->cpu_data();
       std::vector<float> folded(w, w + blobs[0]->count());
       const int64_t each = blobs[0]->count(1);
