@@ -10,7 +10,7 @@ namespace caffe::engines {
 void RestartWithShortWaits(char** argv) {
   if (std::getenv("GOMP_SPINCOUNT") || std::getenv("OMP_WAIT_POLICY")) return;
   // Some tens of microseconds: most gaps between kernels, and little to waste.
-  setenv("GOMP_SPINCOUNT", "3000", 1);
+  setenv("GOMP_SPINCOUNT", "1500", 1);
   // By its own path, or the process would be listed as "exe".
   std::error_code unknown;
   execv(std::filesystem::read_symlink("/proc/self/exe", unknown).c_str(), argv);
