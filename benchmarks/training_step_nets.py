@@ -9,8 +9,9 @@ from caffe import layers as L
 from caffe import params as P
 from caffe.proto import caffe_pb2
 from centerloss.data.images import ImageFormat
-from centerloss.nets.backbones import XAVIER, batch_norm, build_body
+from centerloss.nets.backbones import batch_norm, build_body
 from centerloss.nets.loading import read_prototxt
+from centerloss.objectives.base import XAVIER
 from centerloss.recipe import Recipe
 
 Shape = tuple[int, int, int, int]

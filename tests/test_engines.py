@@ -195,5 +195,8 @@ def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(command):
         shown = subprocess.run(command, env=environment, capture_output=True, text=True)
         return re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown.stderr)
 
+    passive = spins(OMP_WAIT_POLICY="passive")
+    if not passive:
+        pytest.skip("needs GNU's OpenMP")
+    assert set(passive) == {"0"}
     assert "1500" in spins()
-    assert set(spins(OMP_WAIT_POLICY="passive")) == {"0"}

@@ -189,7 +189,12 @@ class StockRig {
       return found;
     }
     net->ClearParamDiffs();
-    layer.Backward(tops, wanted, bottoms);
+    // The net would ask for the labels' gradients too. Only it runs the plan.
+    if (std::count(wanted.begin(), wanted.end(), false)) {
+      layer.Backward(tops, wanted, bottoms);
+    } else {
+      net->Backward();
+    }
     for (size_t i = 0; i < bottoms.size(); ++i) {
       if (wanted[i]) keep(bottoms[i], true);
     }

@@ -5,7 +5,20 @@
 #include <cstdlib>
 #include <filesystem>
 
+extern "C" [[gnu::weak]] void kmp_set_defaults(const char*);
+
 namespace caffe::engines {
+namespace {
+
+/// LLVM's OpenMP, which conda puts in the place of GNU's, can be told later.
+[[gnu::constructor]] void ShortenLlvmWaits() {
+  if (kmp_set_defaults && !std::getenv("KMP_BLOCKTIME") &&
+      !std::getenv("OMP_WAIT_POLICY")) {
+    kmp_set_defaults("KMP_BLOCKTIME=50us");
+  }
+}
+
+}  // namespace
 
 void RestartWithShortWaits(char** argv) {
   if (std::getenv("GOMP_SPINCOUNT") || std::getenv("OMP_WAIT_POLICY")) return;
