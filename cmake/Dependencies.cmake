@@ -27,6 +27,10 @@ require("GCC 12 or later, and found ${CMAKE_CXX_COMPILER_VERSION}"
   NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR
   CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+# Settled here, or HDF5's package file changes it for the second configure, which
+# then rebuilds everything.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
+find_package(Threads REQUIRED)
 
 find_package(glog QUIET CONFIG)
 require("glog 0.6 or later" glog_VERSION VERSION_GREATER_EQUAL 0.6)
