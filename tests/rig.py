@@ -138,6 +138,6 @@ def run_caffe(*arguments, **options):
 
 
 def mpirun(ranks, *options):
-    local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    local = ["--mca", "btl", "self,vader"]
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks),
             *(options or local)]  # fmt: skip
