@@ -44,7 +44,8 @@ system() {
 
 # copy_project FOLDER: files that are the same keep their times.
 copy_project() {
-  rsync -rlpog --checksum --delete --exclude .git --exclude-from .gitignore \
+  git ls-files | sed 's|^|/|' | rsync -rlpog --checksum --delete \
+    --include-from - --exclude .git --exclude-from .gitignore \
     --chown "$(stat -c %u:%g "$root/home/user")" . "$1"
   rm -rf "$1/demo"
 }
