@@ -41,6 +41,8 @@ test: lint $(BUILD)/tests-configured
 	cmake --build $(BUILD) --target all unit_tests emulated_cuda_tests \
 	  cuda_kernels benchmarks
 	$(BUILD)/unit_tests --gtest_brief=1
+	for narrower in AVX2 SSE41; do ONEDNN_MAX_CPU_ISA=$$narrower \
+	  $(BUILD)/unit_tests --gtest_brief=1 --gtest_filter='Convolvers.*' || exit; done
 	$(BUILD)/emulated_cuda_tests --gtest_brief=1
 	CAFFE_BUILD=$(BUILD) pytest
 

@@ -7,7 +7,7 @@ target_link_libraries(caffe PRIVATE ${LIBRARY_dnnl})
 
 file(GLOB plan CONFIGURE_DEPENDS src/caffe/engines/*.cpp src/caffe/engines/ops/*.cpp)
 file(GLOB kernels CONFIGURE_DEPENDS src/caffe/engines/cpu/*.cpp
-  src/caffe/engines/convolvers/*.cpp)
+  src/caffe/engines/convolvers/*.cpp src/caffe/engines/vectors/*.cpp)
 target_sources(caffe PRIVATE ${plan} ${kernels})
 batch_sources(engines 32 ${plan})
 # A comparison that may trap keeps a loop from being vectorized without AVX-512.

@@ -220,3 +220,34 @@ def test_a_backward_pass_needs_the_forward_shapes(net):
     training.blobs["a"].reshape(1, 3, 4, 4)
     with pytest.raises(caffe.Error, match="'a' has changed its shape"):
         training.backward()
+
+
+@pytest.mark.parametrize(
+    ("phase", "channels", "width", "settings"),
+    [
+        (caffe.TEST, 2, 9, "kernel_size: [2, 3] stride: 3 pad: [3, 1] dilation: 2"),
+        (caffe.TRAIN, 20, 1, "kernel_size: 3 stride: 2 pad: 1"),
+    ],
+)
+def test_shapes_that_onednn_gets_wrong(
+    phase, channels, width, settings, tmp_path, monkeypatch
+):
+    graph = RandomNet(0, smooth=True)
+    graph.text = f"""
+        layer {{ name: "x" type: "Input" top: "x"
+                 input_param {{ shape {{ dim: [1, {channels}, 8, {width}] }} }} }}"""
+    for top in "ab":
+        graph.text += f"""
+        layer {{ name: "{top}" type: "Convolution" bottom: "x" top: "{top}"
+                 convolution_param {{ num_output: 7 {settings}
+                                      weight_filler {{ type: "xavier" }} }} }}"""
+    graph.text += 'layer { name: "y" type: "Eltwise" bottom: ["a", "b"] top: "y" }'
+    graph.text += 'layer { name: "bend" type: "ReLU" bottom: "y" top: "y" }'
+    graph.outputs = ["y"]
+    precision = "precision: BFLOAT16" * (phase == caffe.TRAIN)
+    pair = Pair(graph, phase, tmp_path, monkeypatch, "cpu", precision)
+    pair.ours.share_memory()
+    pair.forward()
+    if phase == caffe.TRAIN:
+        pair.backward()
+    pair.check(["y"], share=0.01)

@@ -134,9 +134,14 @@ TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
       device.MapBackward(layout, {}, false, dy.get(), dy.get(),
                          {nullptr, nullptr, &sums[c]});
       device.Map(layout, map, x.get(), tail ? y.get() : nullptr, y.get());
+      if (tail && form / 4 % 2) {  // A ReLU after the sum, and dx over x.
+        map.slopes = nullptr;
+        map.slope = 0.25;
+        diffs = {x.get(), &sums[0], &sums[c], nullptr, y.get(), dy.get()};
+      }
       device.MapBackward(layout, map, measured, x.get(), dy.get(), diffs);
-      return {y.Fetch(), dy.Fetch(), mean,      variance,
-              weight,    means,      variances, sums};
+      return {x.Fetch(), y.Fetch(), dy.Fetch(), mean, variance,
+              weight,    means,     variances,  sums};
     });
   }
 }

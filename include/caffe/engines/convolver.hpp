@@ -78,15 +78,19 @@ class Convolver {
   virtual void Forward(const void* x, const float* w, const float* bias,
                        void* y) = 0;
 
-  /// Overwrites dx and adds to dw. Either may be null.
+  /// Adds to dw, and overwrites dx or `adds` to it. Either may be null.
   virtual void Backward(const void* x, const float* w, const void* dy, void* dx,
-                        float* dw) = 0;
+                        bool adds, float* dw) = 0;
+  virtual bool can_add() const { return true; }
 };
 
 /// The convolver that should be fastest for this shape on the CPU.
 std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape);
 
-/// oneDNN's direct convolution, for any shape.
+/// Whether oneDNN 2.6 gets this shape wrong, which is then left to Caffe.
+bool TripsOneDnn(const ConvShape& shape);
+
+/// oneDNN's direct convolution, for any other shape.
 std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);
 
 /// An estimate of how many times faster Winograd's algorithm is than the direct
@@ -94,8 +98,7 @@ std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);
 double WinogradSpeedup(const ConvShape& shape);
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape);
 
-/// Matrix products on rows of patches, in training. A kernel above 1 x 1 needs
-/// floats and one group.
+/// Matrix products on rows of patches. A kernel above 1 x 1 needs one group.
 std::unique_ptr<Convolver> MakeLoweredConvolver(const ConvShape& shape);
 
 using ConvolverMaker = std::unique_ptr<Convolver> (*)(const ConvShape&);

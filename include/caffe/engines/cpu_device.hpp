@@ -32,15 +32,13 @@ class CpuDevice final : public Device {
                       const Winner* winners, void* dx) override;
 };
 
-// For the convolvers. These two run on the calling thread.
+// For the convolvers. These run on the calling thread.
 
 /// Transposes one matrix, whose rows are `from_pitch` apart.
 void TransposeFloats(int rows, int columns, const float* from,
                      int64_t from_pitch, float* to, int64_t to_pitch);
 void AddFloats(int64_t count, const float* term, float* sum);
-
-/// Writes floats as `type`, on all threads.
-void ConvertFloats(int64_t count, const float* from, Type type, void* to);
+void RoundFloats(int count, const float* from, Bfloat* to);
 
 }  // namespace caffe::engines
 

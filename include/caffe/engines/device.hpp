@@ -65,6 +65,10 @@ CAFFE_HOST_DEVICE CAFFE_INLINE float Gated(float dy, float v, float slope) {
 struct ChannelDiffs {
   void* x = nullptr;  ///< Overwritten. The others are added to.
   float *scale = nullptr, *bias = nullptr, *slopes = nullptr;
+  /// After a sum only y tells the side of the bend. Then the gradient at v,
+  /// which is also the addend's, overwrites `v`.
+  const void* y = nullptr;
+  void* v = nullptr;
 };
 
 /// BatchNorm's blobs: decayed sums of its statistics, and their total weight.
@@ -173,8 +177,8 @@ class Device {
   virtual void Map(ChannelLayout layout, const ChannelMap& map, const void* x,
                    const void* addend, void* y) = 0;
 
-  /// For a map with no addend. With `measured`, the mean and variance are
-  /// functions of x. `diffs.x` may be dy.
+  /// With `measured`, the mean and variance are functions of x. `diffs.x` may
+  /// be x or dy, and `diffs.v` may be dy.
   virtual void MapBackward(ChannelLayout layout, const ChannelMap& map,
                            bool measured, const void* x, const void* dy,
                            ChannelDiffs diffs) = 0;

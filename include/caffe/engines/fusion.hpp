@@ -40,6 +40,8 @@ struct Stage {
   // Of the last forward pass:
   bool planned = false;  ///< The operation ran.
   std::vector<Dims> bottom_dims, top_dims;
+  bool filled = false;   ///< None of those is empty.
+  size_t shaped_at = 0;  ///< What ShapeChanges said before they were taken.
 };
 
 /// The longest stage that starts at layer `first` and ends by `last`.

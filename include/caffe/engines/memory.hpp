@@ -16,6 +16,7 @@ class Scratch {
  public:
   /// Aligned arrays of these sizes in bytes, good until the next call.
   std::vector<float*> Arrays(const std::vector<size_t>& sizes);
+  float* Array(size_t size);
 
  private:
   std::unique_ptr<void, void (*)(void*)> buffer_{nullptr, std::free};

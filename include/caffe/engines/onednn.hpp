@@ -7,7 +7,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "caffe/engines/values.hpp"
+#include "caffe/engines/products.hpp"
 
 namespace caffe::engines {
 
@@ -59,18 +59,8 @@ typename Kind::primitive_desc Describe(const dnnl::primitive_attr& attributes,
 #endif
 }
 
-/// A row-major matrix whose rows are `pitch` apart, or the transpose of one.
-struct Matrix {
-  const void* values;
-  int64_t rows, columns, pitch;
-  Type type = Type::kFloat;
-  bool transposed = false;
-
-  Matrix t() const { return {values, columns, rows, pitch, type, !transposed}; }
-};
-
-/// c = a b, or c += a b.
-void Multiply(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
+/// c = a b, or c += a b, for floats. Either factor may be transposed.
+void Sgemm(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 
 }  // namespace caffe::engines
 

@@ -33,8 +33,8 @@ struct Call {
   /// `old` if nobody needs that any more, or else in the pool.
   Tensor& Make(int i, Format format, const Tensor& old = {});
 
-  /// Takes the inputs from `first` on, and adds them up. Unless there is only
-  /// one, the sum is result 0 if `last`.
+  /// Adds up the inputs from `first` on that are not empty. Unless there is
+  /// only one, the sum is result 0 if `last`.
   Tensor Sum(int first, Format format, bool last);
 
   Device& device;
@@ -42,6 +42,7 @@ struct Call {
   bool backward;
   bool saves = false;   ///< A backward pass may follow this forward one,
   bool replay = false;  ///< and this one is only for its sake.
+  bool once = false;    ///< No second backward pass will need what was saved.
   std::vector<Tensor> inputs;
   std::vector<Result> results;
 };
@@ -54,6 +55,9 @@ class Op {
   virtual bool Covers(const std::vector<Dims>& bottoms) { return true; }
   virtual void Forward(Call& call) = 0;
   virtual void Backward(Call& call) = 0;
+
+  /// Whether Backward can add its one result to this, if it finds it there.
+  virtual bool AddsTo(const Tensor& gradient) const { return false; }
 
   /// What Forward leaves for Backward. The plan empties it.
   std::vector<Tensor> saved;

@@ -14,6 +14,7 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// Fewer values do not repay waking the threads.
 constexpr int64_t kWorthThreads = 1 << 15;
+constexpr int64_t kWorthProducts = 16 * kWorthThreads;
 
 /// Calls body(i) for each i below `tasks`, on OpenMP's threads if the `values`
 /// touched in all are enough. `body` must not throw.

@@ -3,9 +3,12 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <vector>
+
+#include "caffe/engines/parallel.hpp"
 
 namespace caffe::engines {
 
@@ -31,6 +34,19 @@ void ForEachShare(int shares, const Body& body) {
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }
+}
+
+/// Calls body(first, count) for each thread's share of `length`, or once for
+/// all of it if the `products` are few.
+template <typename Body>
+void InShares(int64_t length, int unit, int64_t products, const Body& body) {
+  const int64_t units = CeilDiv(length, unit);
+  const int shares = std::min<int64_t>(omp_get_max_threads(), units);
+  if (shares == 1 || products < kWorthProducts) return body(0, length);
+  ForEachShare(shares, [&](int i) {
+    const int64_t first = ShareStart(units, shares, i) * unit;
+    body(first, ShareStart(units, shares, i + 1) * unit - first);
+  });
 }
 
 }  // namespace caffe::engines

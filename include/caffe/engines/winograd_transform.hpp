@@ -11,11 +11,12 @@
 
 #include "caffe/engines/convolver.hpp"
 #include "caffe/engines/device.hpp"
+#include "caffe/engines/products.hpp"
 
 namespace caffe::engines::winograd {
 
-constexpr int kStep = 4;    ///< Outputs along a tile's side.
-constexpr int kLanes = 16;  ///< Channels come in multiples of this.
+constexpr int kStep = 4;                  ///< Outputs along a tile's side.
+constexpr int kChannels = Panels::kLine;  ///< They come in multiples of this.
 
 constexpr int Side(int kernel) { return kernel + kStep - 1; }
 
@@ -31,31 +32,26 @@ struct Tiling {
   Pair size, pad, tiles;
 };
 
-/// For each point a dense matrix, with a row for each tile.
+/// For each point a dense matrix, with a row for each tile. Apply writes the
+/// filters' as panels, and Adjoint reads only floats.
 struct Points {
-  float* values;
+  void* values;
   int rows, columns;
+  Type type = Type::kFloat;
 
   /// An odd number of cache lines, or a tile's points would share a cache set.
-  int64_t stride() const { return (int64_t{rows} * columns) | kLanes; }
+  int64_t stride() const {
+    const int line = 64 / SizeOf(type);
+    return (CeilDiv(int64_t{rows} * columns, line) | 1) * line;
+  }
+  Matrix matrix(int point) const {
+    return {At(values, type, point * stride()), rows, columns, columns, type};
+  }
+  Panels panels(int point) const {
+    return {static_cast<float*>(At(values, type, point * stride())), rows,
+            columns, type};
+  }
 };
-
-/// What follows an output tile: see ConvShape.
-struct Finish {
-  const float* bias = nullptr;
-  bool adds = false;
-  float slope = 1;
-};
-
-/// Writes `tiles` to the rows of `points` from `row` on. It takes as many
-/// channels as `points` has columns, from where `images` points.
-void Apply(const Tiling& tiling, Range tiles, const void* images,
-           const Points& points, int row);
-
-/// The adjoint of Apply, which overwrites the images. Input windows overlap, so
-/// an image's tiles must come in order.
-void Adjoint(const Tiling& tiling, Range tiles, const Points& points,
-             const Finish& finish, void* images, int row = 0);
 
 }  // namespace caffe::engines::winograd
 

@@ -32,17 +32,21 @@ void* Allocate(size_t size) {
   return block;
 }
 
+float* Scratch::Array(size_t size) {
+  if (!buffer_ || capacity_ < size) {
+    buffer_.reset();
+    ClaimMemory(size);
+    buffer_.reset(Allocate(size));
+    if (!buffer_) throw std::bad_alloc();
+    capacity_ = size;
+  }
+  return static_cast<float*>(buffer_.get());
+}
+
 std::vector<float*> Scratch::Arrays(const std::vector<size_t>& sizes) {
   size_t total = 0;
   for (const size_t size : sizes) total += WholeLines(size);
-  if (!buffer_ || capacity_ < total) {
-    buffer_.reset();
-    ClaimMemory(total);
-    buffer_.reset(Allocate(total));
-    if (!buffer_) throw std::bad_alloc();
-    capacity_ = total;
-  }
-  char* next = static_cast<char*>(buffer_.get());
+  char* next = reinterpret_cast<char*>(Array(total));
   std::vector<float*> arrays;
   for (const size_t size : sizes) {
     arrays.push_back(reinterpret_cast<float*>(next));

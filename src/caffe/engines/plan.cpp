@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <string_view>
 
 #include "caffe/engines/fusion.hpp"
 #include "caffe/engines/settings.hpp"
@@ -71,7 +72,7 @@ class NetPlan : public Plan {
       if (!ran_[layer]) Replay(layer, {});
       Stage& stage = *ran_[layer];
       planned = stage.planned;
-      planned ? RunBackward(stage) : HandOver(layer, true);
+      planned ? RunBackward(stage, end) : HandOver(layer, true);
       if (planned && kept_) Forget(stage.first, stage.last);
       next_ = stage.first - 1;
     }
@@ -131,6 +132,7 @@ class NetPlan : public Plan {
     // A pass that failed leaves these behind.
     device_->Discard();
     for (Tensor& tensor : moving_) tensor = {};
+    taken_.assign(moving_.size(), false);
     next_ = start;
   }
 
@@ -202,21 +204,28 @@ class NetPlan : public Plan {
   /// Reshapes the layers, and asks whether the operation takes those shapes.
   bool Covers(Stage& stage) {
     if (!stage.op) return false;
+    // Reshaping every layer would take a fifth of a small net's pass.
+    const size_t changes = ShapeChanges();
+    if (stage.shaped_at != changes) Reshape(stage);
+    stage.shaped_at = changes;
+    return stage.filled && stage.op->Covers(stage.bottom_dims);
+  }
+
+  void Reshape(Stage& stage) {
     for (int i = stage.first; i <= stage.last; ++i) {
       const ErrorScope scope(net_.layers()[i]->layer_param());
       net_.layers()[i]->Reshape(net_.bottom_vecs()[i], net_.top_vecs()[i]);
     }
-    bool filled = true;
+    stage.filled = true;
     const auto measure = [&](auto& ports, std::vector<Dims>& dims) {
       dims.clear();
       for (const Stage::Port& port : ports) {
         dims.push_back(DimsOf(blob(port.blob)));
-        filled &= dims.back().count() > 0;
+        stage.filled &= dims.back().count() > 0;
       }
     };
     measure(stage.bottoms, stage.bottom_dims);
     measure(stage.tops, stage.top_dims);
-    return filled && stage.op->Covers(stage.bottom_dims);
   }
 
   void Forget(int first, int last) {
@@ -311,8 +320,28 @@ class NetPlan : public Plan {
     Send(stage.tops, call);
   }
 
-  void RunBackward(Stage& stage) {
+  /// Where a blob is a split's top: the gradient of another of its tops, if the
+  /// stage can add its own to that, and so spare the split a pass.
+  Tensor TakeSibling(const Stage& stage, int id, int split, int end) {
+    if (split < end || graph_.watched[id] || !ran_[split] ||
+        !ran_[split]->planned ||
+        net_.layers()[split]->type() != std::string_view("Split")) {
+      return {};
+    }
+    for (const int other : net_.top_ids(split)) {
+      Tensor& gradient = moving_[other];
+      if (!graph_.watched[other] && gradient.spare() &&
+          stage.op->AddsTo(gradient)) {
+        taken_[other] = true;
+        return std::exchange(gradient, {});
+      }
+    }
+    return {};
+  }
+
+  void RunBackward(Stage& stage, int end) {
     Call call{*device_, precision_, true};
+    call.once = kept_.has_value();
     const auto require_shape = [&](int id, Dims dims) {
       REFUSE_IF(!(DimsOf(blob(id)) == dims))
           << "Blob '" << net_.blob_names()[id]
@@ -324,16 +353,19 @@ class NetPlan : public Plan {
       require_shape(id, stage.top_dims[k]);
       const Stage::Port& bottom = stage.bottoms[0];
       call.inputs.push_back(
-          Receive(id, true, bottom.blob == id && bottom.wanted));
+          taken_[id] ? Tensor()
+                     : Receive(id, true, bottom.blob == id && bottom.wanted));
     }
     for (size_t k = 0; k < stage.bottoms.size(); ++k) {
       const auto [id, wanted] = stage.bottoms[k];
       require_shape(id, stage.bottom_dims[k]);
       int reader = stage.first;
       while (!writers_[reader].count(id)) ++reader;
+      const int writer = writers_[reader][id];
       call.results.push_back(
           {stage.bottom_dims[k], wanted,
-           wanted ? Destination(id, writers_[reader][id]) : nullptr});
+           wanted ? Destination(id, writer) : nullptr,
+           wanted ? TakeSibling(stage, id, writer, end) : Tensor()});
     }
     stage.op->Backward(call);
     Send(stage.bottoms, call);
@@ -356,8 +388,9 @@ class NetPlan : public Plan {
   std::vector<Stage*> ran_;     // Where each layer's last forward pass was.
   std::vector<Tensor> moving_;  // For each blob: written, and not yet read.
   std::vector<bool> hidden_;    // For each blob: its data never reached it.
-  int next_ = 0;                // The first layer of this pass not yet run.
-  size_t checked_ = 0;          // The last need that was found to fit.
+  std::vector<bool> taken_;  // For each blob: its diff is part of a sibling's.
+  int next_ = 0;             // The first layer of this pass not yet run.
+  size_t checked_ = 0;       // The last need that was found to fit.
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "caffe/engines/tensor.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "caffe/engines/op.hpp"
@@ -84,6 +85,9 @@ Tensor& Call::Make(int i, Format format, const Tensor& old) {
 }
 
 Tensor Call::Sum(int first, Format format, bool last) {
+  inputs.erase(std::remove_if(inputs.begin() + first, inputs.end(),
+                              [](const Tensor& input) { return !input; }),
+               inputs.end());
   Tensor sum = Take(first, format);
   const ChannelLayout flat{static_cast<int>(sum.dims.count()), 1, 1,
                            format.type};

@@ -33,8 +33,8 @@ void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,
           values, rows, columns, flip ? rows : columns, engines::Type::kFloat,
           flip};
     };
-    engines::Multiply(matrix(a, m, k, flip_a), matrix(b, k, n, flip_b),
-                      matrix(c, m, n, false), false);
+    engines::Sgemm(matrix(a, m, k, flip_a), matrix(b, k, n, flip_b),
+                   matrix(c, m, n, false), false);
   } else {
     caffe_cpu_gemm<T>(op(flip_a), op(flip_b), m, n, k, 1, a, b, 0, c);
   }

@@ -80,7 +80,7 @@ class DirectConvolver : public Convolver {
                    {DNNL_ARG_DST, View(y_, y)}});
   }
 
-  void Backward(const void* x, const float* w, const void* dy, void* dx,
+  void Backward(const void* x, const float* w, const void* dy, void* dx, bool,
                 float* dw) override {
     if (dw) {
       if (!weights_) {
@@ -107,6 +107,8 @@ class DirectConvolver : public Convolver {
                   {DNNL_ARG_DIFF_SRC, View(x_, dx)}});
     }
   }
+
+  bool can_add() const override { return false; }
 
  private:
   memory::desc CaffeWeights() const {
@@ -142,6 +144,16 @@ class DirectConvolver : public Convolver {
 };
 
 }  // namespace
+
+bool TripsOneDnn(const ConvShape& s) {
+  // It crashes if it adds to an output that sees nothing but padding.
+  for (int i = 0; s.adds && i < 2; ++i) {
+    const int span = s.dilation[i] * (s.kernel[i] - 1) + 1;
+    if (s.pad[i] >= span || s.dilation[i] > s.in[i]) return true;
+  }
+  // Here the weights' gradient in bfloat16 takes in stray memory.
+  return s.in[1] < s.stride[1] && s.pad[1] > 0;
+}
 
 std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape) {
   return std::make_unique<DirectConvolver>(shape);

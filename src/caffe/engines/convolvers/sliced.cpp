@@ -40,7 +40,7 @@ class SlicedConvolver : public Convolver {
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx,
-                float* dw) override {
+                bool adds, float* dw) override {
     // The first slice adds to dw itself; the others' sums follow in order.
     thread_local Scratch scratch;
     const int64_t count = dw ? shape_.weights() : 0;
@@ -49,12 +49,14 @@ class SlicedConvolver : public Convolver {
     ForEachShare(slices_.size(), [&](int i) {
       if (i > 0) std::fill_n(sums[i - 1], count, 0.f);
       slices_[i]->Backward(In(x, i), w, Out(dy, i), dx ? In(dx, i) : nullptr,
-                           dw && i > 0 ? sums[i - 1] : dw);
+                           adds, dw && i > 0 ? sums[i - 1] : dw);
     });
     ForEachPiece(count, [&](int64_t at, int size) {
       for (const float* sum : sums) AddFloats(size, sum + at, dw + at);
     });
   }
+
+  bool can_add() const override { return slices_[0]->can_add(); }
 
  private:
   int64_t first_image(int slice) const {

@@ -103,7 +103,10 @@ class Sweep {
       const Lines share = Share(i);
       float* own = floats[i];
       const int64_t step = kLinesInFloats * width_;
-      for (int64_t at = share.begin; at < share.end; at += step) {
+      // From the end, which the pass before has left in the cache. The pass
+      // after then finds the start there.
+      for (int64_t k = CeilDiv(share.end - share.begin, step); k-- > 0;) {
+        const int64_t at = share.begin + k * step;
         std::fill_n(own, size, 0.f);
         body(Lines{at, std::min(at + step, share.end), width_},
              Sums{own, own + width_, own + 2 * width_});
@@ -178,10 +181,13 @@ CAFFE_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
   }
 }
 
-/// Sums dv, dv (x - mean) and the slope's gradient, and writes dx.
-template <typename T, bool kSum, bool kWrite>
+enum Written { kNothing, kDx, kDv };
+
+/// Sums dv, dv (x - mean) and the slope's gradient. Only kDv reads y.
+template <typename T, bool kSum, Written kWritten>
 CAFFE_SIMD_CLONES void Gradients(const Lines lines, const Lanes k, const T* x,
-                                 const T* dy, const Sums sums, T* dx) {
+                                 const T* y, const T* dy, const Sums sums,
+                                 T* out) {
   float *all = sums[0], *dots = sums[1], *bends = sums[2];
   const int64_t width = lines.width;
   lines.ForEachGroup([=](int64_t at, int size, auto count) CAFFE_INLINED {
@@ -192,13 +198,14 @@ CAFFE_SIMD_CLONES void Gradients(const Lines lines, const Lanes k, const T* x,
       float sum = -0.f, dot = -0.f, bend = -0.f;
       for (int line = 0; line < count(); ++line) {
         const int64_t i = at + line * width + j;
-        const float centered = Load(x[i]) - mean, v = centered * gain + bias;
+        const float centered = Load(x[i]) - mean;
+        const float v = kWritten == kDv ? Load(y[i]) : centered * gain + bias;
         const float diff = Load(dy[i]), dv = Gated(diff, v, slope);
         sum += dv;
         dot += dv * centered;
         bend += diff * (v > 0 ? 0 : v);
-        if (kWrite)
-          Store(gain * dv - (kSum ? 0 : offset + tilt * centered), dx[i]);
+        const float dx = gain * dv - (kSum ? 0 : offset + tilt * centered);
+        if (kWritten != kNothing) Store(kWritten == kDv ? dv : dx, out[i]);
       }
       if (!kSum) continue;
       all[j] += sum;
@@ -240,11 +247,15 @@ void MapBackwardAs(ChannelLayout layout, const ChannelMap& map, bool measured,
   const Sweep sweep(layout, map);
   const Lanes& lanes = sweep.lanes;
   T* dx = static_cast<T*>(diffs.x);
-  if (measured || diffs.scale || diffs.bias || diffs.slopes) {
-    const bool at_once = dx && !measured;
+  T* dv = static_cast<T*>(diffs.v);
+  const T* y = static_cast<const T*>(diffs.y);
+  if (measured || diffs.scale || diffs.bias || diffs.slopes || dv) {
+    const bool at_once = dx && !measured && !dv;
     const std::vector<double> totals = sweep.Sum([&](Lines lines, Sums sums) {
-      at_once ? Gradients<T, true, true>(lines, lanes, x, dy, sums, dx)
-              : Gradients<T, true, false>(lines, lanes, x, dy, sums, dx);
+      dv ? Gradients<T, true, kDv>(lines, lanes, x, y, dy, sums, dv)
+      : at_once
+          ? Gradients<T, true, kDx>(lines, lanes, x, y, dy, sums, dx)
+          : Gradients<T, true, kNothing>(lines, lanes, x, y, dy, sums, dx);
     });
     for (int c = 0, channels = layout.channels; c < channels; ++c) {
       const Coefficients k(map, c);
@@ -252,16 +263,18 @@ void MapBackwardAs(ChannelLayout layout, const ChannelMap& map, bool measured,
       if (diffs.bias) diffs.bias[c] += totals[c];
       if (diffs.scale) diffs.scale[c] += dot;
       if (diffs.slopes) diffs.slopes[c] += totals[2 * channels + c];
+      if (dv) lanes.slope[c] = 1;
+      if (!measured) continue;
       lanes.offset[c] = k.gain * totals[c] / layout.outer;
       lanes.tilt[c] = k.gain * k.inverse_deviation * dot / layout.outer;
     }
-    if (!measured) return;
-    sweep.Repeat(lanes.offset);
-    sweep.Repeat(lanes.tilt);
+    if (at_once) return;
+    for (float* lane : {lanes.slope, lanes.offset, lanes.tilt})
+      sweep.Repeat(lane);
   }
   if (!dx) return;
   sweep.Run([&](Lines lines) {
-    Gradients<T, false, true>(lines, lanes, x, dy, {}, dx);
+    Gradients<T, false, kDx>(lines, lanes, x, y, dv ? dv : dy, {}, dx);
   });
 }
 

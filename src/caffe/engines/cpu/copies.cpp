@@ -194,10 +194,8 @@ void AddFloats(int64_t count, const float* term, float* sum) {
   AddPiece(count, term, sum);
 }
 
-void ConvertFloats(int64_t count, const float* from, Type type, void* to) {
-  WithType(type, [&](auto target) {
-    ConvertAll(count, from, static_cast<decltype(target)*>(to));
-  });
+void RoundFloats(int count, const float* from, Bfloat* to) {
+  ConvertPiece(count, from, to);
 }
 
 void UpdateOnCpu(const std::vector<SgdUpdate>& updates) {

@@ -37,9 +37,8 @@ void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
   for (int i = 0; bias_term_ && i < M_; ++i) {
     std::copy_n(blobs_[1]->cpu_data(), N_, y + i * N_);
   }
-  Multiply(Dense(bottom[0]->cpu_data(), M_, K_),
-           Dense(blobs_[0]->cpu_data(), N_, K_).t(), Dense(y, M_, N_),
-           bias_term_);
+  Sgemm(Dense(bottom[0]->cpu_data(), M_, K_),
+        Dense(blobs_[0]->cpu_data(), N_, K_).t(), Dense(y, M_, N_), bias_term_);
 }
 
 void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
@@ -49,16 +48,16 @@ void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
   }
   const float* dy = top[0]->cpu_diff();
   if (param_propagate_down(0)) {
-    Multiply(Dense(dy, M_, N_).t(), Dense(bottom[0]->cpu_data(), M_, K_),
-             Dense(blobs_[0]->mutable_cpu_diff(), N_, K_), true);
+    Sgemm(Dense(dy, M_, N_).t(), Dense(bottom[0]->cpu_data(), M_, K_),
+          Dense(blobs_[0]->mutable_cpu_diff(), N_, K_), true);
   }
   if (bias_term_ && param_propagate_down(1)) {
     float* sums = blobs_[1]->mutable_cpu_diff();
     for (int i = 0; i < M_; ++i) AddFloats(N_, dy + i * N_, sums);
   }
   if (propagate_down[0]) {
-    Multiply(Dense(dy, M_, N_), Dense(blobs_[0]->cpu_data(), N_, K_),
-             Dense(bottom[0]->mutable_cpu_diff(), M_, K_), false);
+    Sgemm(Dense(dy, M_, N_), Dense(blobs_[0]->cpu_data(), N_, K_),
+          Dense(bottom[0]->mutable_cpu_diff(), M_, K_), false);
   }
 }
 

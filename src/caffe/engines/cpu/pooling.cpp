@@ -26,7 +26,7 @@ CAFFE_INLINE void ForEachBlock(int channels, const Body& body) {
 }
 
 /// Output (i, j) of an image, for `size` channels.
-template <bool kMaximum, typename T>
+template <bool kMaximum, bool kWinners, typename T>
 CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
                               const T* x, T* y, Winner* winners) {
   const Range rows = s.rows.Inputs(i), columns = s.columns.Inputs(j);
@@ -42,7 +42,7 @@ CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
 #pragma omp simd
       for (int c = 0; c < size; ++c) {
         const float value = Load(pixel[c]), old = result[c];
-        if (kMaximum) winner[c] += (place - winner[c]) & -int{value > old};
+        if (kWinners) winner[c] += (place - winner[c]) & -int{value > old};
         result[c] = !kMaximum ? old + value : value > old ? value : old;
       }
     }
@@ -50,12 +50,12 @@ CAFFE_INLINE void ReduceBlock(const PoolShape& s, int i, int j, int size,
   const float share = kMaximum ? 1 : s.Share(i, j);
 #pragma omp simd
   for (int c = 0; c < size; ++c) Store(result[c] * share, y[c]);
-  if (!kMaximum || !winners) return;
+  if (!kWinners) return;
 #pragma omp simd
   for (int c = 0; c < size; ++c) winners[c] = winner[c];
 }
 
-template <bool kMaximum, typename T>
+template <bool kMaximum, bool kWinners, typename T>
 CAFFE_SIMD_CLONES void ReduceRow(const PoolShape s, int64_t row, const T* x,
                                  T* y, Winner* winners) {
   const int i = row % s.rows.out;
@@ -63,8 +63,8 @@ CAFFE_SIMD_CLONES void ReduceRow(const PoolShape s, int64_t row, const T* x,
   for (int j = 0; j < s.columns.out; ++j) {
     ForEachBlock(s.channels, [&](int c, int size) CAFFE_INLINED {
       const int64_t at = (row * s.columns.out + j) * s.channels + c;
-      ReduceBlock<kMaximum>(s, i, j, size, x + c, y + at,
-                            winners ? winners + at : nullptr);
+      ReduceBlock<kMaximum, kWinners>(s, i, j, size, x + c, y + at,
+                                      kWinners ? winners + at : nullptr);
     });
   }
 }
@@ -127,8 +127,9 @@ void CpuDevice::Reduce(const PoolShape& s, const void* x, void* y,
     using T = decltype(type);
     const T* in = static_cast<const T*>(x);
     T* out = static_cast<T*>(y);
-    s.kind == s.kMaximum ? ReduceRow<true>(s, row, in, out, winners)
-                         : ReduceRow<false>(s, row, in, out, winners);
+    s.kind == s.kAverage ? ReduceRow<false, false>(s, row, in, out, winners)
+    : winners            ? ReduceRow<true, true>(s, row, in, out, winners)
+                         : ReduceRow<true, false>(s, row, in, out, winners);
   });
 }
 

@@ -139,13 +139,17 @@ __global__ void MapValues(ChannelLayout layout, ChannelMap map, const T* x,
 
 template <typename T>
 __global__ void PartSums(ChannelLayout layout, ChannelMap map, const T* x,
-                         const T* dy, GradientSums* __restrict__ parts) {
+                         const T* dy, const T* y, T* gated,
+                         GradientSums* __restrict__ parts) {
   const Walk walk(layout);
   const Coefficients k(map, walk.safe_channel());
   GradientSums sums{};
   for (unsigned j = walk.first; j < walk.end; j += walk.step) {
-    const float value = Load(x[walk.at(j)]), diff = Load(dy[walk.at(j)]);
-    const float v = Affine(k, value), dv = Gated(diff, v, k.slope);
+    const unsigned i = walk.at(j);
+    const float value = Load(x[i]), diff = Load(dy[i]);
+    const float v = y ? Load(y[i]) : Affine(k, value),
+                dv = Gated(diff, v, k.slope);
+    if (y) Store(dv, gated[i]);
     sums.dv += dv;
     sums.dv_z += dv * (value - k.mean);
     sums.slope += diff * (v > 0 ? 0 : v);

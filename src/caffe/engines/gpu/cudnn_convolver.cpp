@@ -97,7 +97,7 @@ class CudnnConvolver : public Convolver {
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx,
-                float* dw) override {
+                bool adds, float* dw) override {
     if (dw) {
       if (!filter_) filter_ = ChooseFilter(Problem());
       const Memory own = converts_ ? Room() : Memory(Memory(), dw);
@@ -113,7 +113,7 @@ class CudnnConvolver : public Convolver {
       if (!data_) data_ = ChooseData(Problem());
       const Memory filters = Filters(w);
       Push(cudnnConvolutionBackwardData, *data_, d_.w, filters.get(), d_.y, dy,
-           0, d_.x, dx);
+           adds, d_.x, dx);
     }
   }
 
@@ -145,7 +145,7 @@ class CudnnConvolver : public Convolver {
                            convolution.get(), choice.algorithm, workspace,
                            choice.workspace, &beta, c_is.get(), c));
         },
-        pass, serial_, a, b, c, workspace);
+        pass, serial_, a, b, beta, c, workspace);
   }
 
   CudnnProblem Problem() const {

@@ -218,15 +218,18 @@ class CudaDevice : public Device {
       using T = decltype(value);
       const T *in = static_cast<const T*>(x), *diff = static_cast<const T*>(dy);
       GradientSums* parts = nullptr;
-      if (measured || diffs.scale || diffs.bias || diffs.slopes) {
+      if (measured || diffs.scale || diffs.bias || diffs.slopes || diffs.v) {
         const dim3 grid = GridFor(layout, true);
         parts = Parts<GradientSums>(layout, grid);
-        Push(PartSums<T>, grid, layout, map, in, diff, parts);
+        Push(PartSums<T>, grid, layout, map, in, diff,
+             static_cast<const T*>(diffs.y), static_cast<T*>(diffs.v), parts);
         Push(JoinSums, GridFor(layout.channels), layout.channels, grid.y, parts,
              diffs);
       }
       if (!diffs.x) return;
-      Push(InputGradients<T>, GridFor(layout, false), layout, map,
+      ChannelMap rest = map;
+      if (diffs.v) rest.slope = 1, diff = static_cast<const T*>(diffs.v);
+      Push(InputGradients<T>, GridFor(layout, false), layout, rest,
            measured ? parts : nullptr, in, diff, static_cast<T*>(diffs.x));
     });
   }

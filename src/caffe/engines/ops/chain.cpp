@@ -79,29 +79,32 @@ class ChainOp : public Op {
 
   void Backward(Call& call) override {
     Tensor dy = call.Take(0, format_);
-    ChannelMap map = chain_.Map(saved[kStatistics].floats());
-    if (gates_by_output_) {
-      // With a sum, the others' gradients must not be views of one's blob.
-      Tensor dv = !chain_.sum  ? call.Make(0, format_, dy)
-                  : dy.spare() ? Tensor{dy.dims, format_, dy.memory}
-                               : Tensor::New(call.device, dy.dims, format_);
-      ChannelMap gate;
-      gate.slope = std::exchange(map.slope, 1);
-      call.device.MapBackward(LayoutOf(dy), gate, false,
-                              saved[kOutput].values(), dy.values(),
-                              {dv.values()});
-      dy = std::move(dv);
-    }
+    const void* given = dy.values();
+    const Tensor &x = saved[kInput], &y = saved[kOutput];
+    Tensor dv = !gates_by_output_ ? std::move(dy)
+                : !chain_.sum     ? call.Make(0, format_, dy)
+                // The terms' gradients must not be views of one's blob.
+                : dy.spare() ? Tensor{dy.dims, format_, dy.memory}
+                             : Tensor::New(call.device, dy.dims, format_);
     for (size_t i = needs_input_; i < call.results.size(); ++i) {
-      call.results[i].tensor = dy;
+      call.results[i].tensor = dv;
     }
-    if (!needs_input_) return;
+    const ChannelMap map = chain_.Map(saved[kStatistics].floats());
+    if (!needs_input_) {
+      if (!gates_by_output_) return;
+      return call.device.MapBackward(LayoutOf(dv), map, false, y.values(),
+                                     given, {dv.values()});
+    }
+    const Tensor& old = call.once && !dv.spare() ? x : dv;
     const ChannelDiffs diffs{
-        call.results[0].wanted ? call.Make(0, format_, dy).values() : nullptr,
-        Gradient(chain_.scale, 0), Gradient(chain_.scale, 1),
-        Gradient(chain_.prelu, 0)};
-    call.device.MapBackward(LayoutOf(dy), map, diffs.x && chain_.measures(),
-                            saved[kInput].values(), dy.values(), diffs);
+        call.results[0].wanted ? call.Make(0, format_, old).values() : nullptr,
+        Gradient(chain_.scale, 0),
+        Gradient(chain_.scale, 1),
+        Gradient(chain_.prelu, 0),
+        y.values(),
+        y ? dv.values() : nullptr};
+    call.device.MapBackward(LayoutOf(dv), map, diffs.x && chain_.measures(),
+                            x.values(), given, diffs);
   }
 
  private:

@@ -59,7 +59,10 @@ class ConvolutionOp : public Op {
     stamps_.clear();
     if (!OnGpu()) stamps_ = StampsOf({&layer_, tail_.norm, tail_.scale});
     const bool alone = !(tail_.norm || tail_.scale || tail_.sum || tail_.relu);
-    return layer_.shape() && (alone || !stamps_.empty());
+    std::optional<ConvShape> shape = layer_.shape();
+    if (shape) shape->adds = tail_.sum;
+    return shape && (alone || !stamps_.empty()) &&
+           (OnGpu() || !TripsOneDnn(*shape));
   }
 
   void Forward(Call& call) override {
@@ -84,10 +87,15 @@ class ConvolutionOp : public Op {
       call.device.MapBackward(dy.layout(), {}, false, dy.values(), dy.values(),
                               diffs);
     }
-    convolver_->Backward(
-        saved[0].values(), Data(*layer_.blobs()[0]), dy.values(),
-        call.results[0].wanted ? call.Make(0, format_).values() : nullptr,
-        Gradient(&layer_, 0));
+    Tensor& dx = call.results[0].tensor;
+    const bool adds = bool(dx);
+    if (call.results[0].wanted && !adds) call.Make(0, format_);
+    convolver_->Backward(saved[0].values(), Data(*layer_.blobs()[0]),
+                         dy.values(), dx.values(), adds, Gradient(&layer_, 0));
+  }
+
+  bool AddsTo(const Tensor& gradient) const override {
+    return convolver_->can_add() && gradient.Has(format_);
   }
 
  private:

@@ -1,0 +1,214 @@
+#include "caffe/engines/products.hpp"
+
+#include <omp.h>
+
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "caffe/engines/cpu_device.hpp"
+#include "caffe/engines/memory.hpp"
+#include "caffe/engines/onednn.hpp"
+#include "caffe/engines/shares.hpp"
+#include "caffe/engines/vector_kernels.hpp"
+
+namespace caffe::engines {
+namespace {
+
+constexpr int kWidth = Panels::kWidth;
+
+/// The length of even pieces that are at most about `most` long.
+int64_t Piece(int64_t length, int64_t most, int unit = 1) {
+  return CeilDiv(CeilDiv(length, unit), CeilDiv(length, most)) * unit;
+}
+
+/// Whether the threads do better to share c's rows than its columns.
+bool ByRows(const Matrix& c) {
+  return c.rows >= c.columns || c.columns < kWidth * omp_get_max_threads();
+}
+
+Panels PackInto(Scratch& scratch, const Matrix& from) {
+  Panels panels{nullptr, from.rows, from.columns, from.type};
+  panels.words = scratch.Array(panels.bytes());
+  Kernels().pack(from, panels);
+  return panels;
+}
+
+/// Rows of bfloats that end within a word are copied, to end with a zero.
+Matrix InWholeWords(const Matrix& a) {
+  if (a.type == Type::kFloat || a.columns % 2 == 0) return a;
+  thread_local std::vector<Bfloat> copy;
+  copy.assign(a.rows * (a.columns + 1), Bfloat());
+  for (int64_t i = 0; i < a.rows; ++i) {
+    std::memcpy(&copy[i * (a.columns + 1)], a.Rows(i, 1).values,
+                sizeof(Bfloat) * a.columns);
+  }
+  return {copy.data(), a.rows, a.columns + 1, a.columns + 1, a.type};
+}
+
+/// Deals out what follows a matrix's rows in memory, to fetch it over `calls`.
+class Follower {
+ public:
+  Follower(const Matrix& m, int64_t calls)
+      : start_(reinterpret_cast<uintptr_t>(m.values)),
+        piece_(m.rows * m.pitch * SizeOf(m.type)) {
+    start_ += piece_;
+    piece_ = CeilDiv(piece_, calls);
+  }
+
+  Ahead Next() { return {std::exchange(start_, start_ + piece_), piece_}; }
+
+ private:
+  uintptr_t start_;
+  int64_t piece_;
+};
+
+/// On this thread. A block of a's rows stays in the cache while b streams by,
+/// and the next block arrives meanwhile.
+void MultiplyRows(const Matrix& a, const Panels& b, const Matrix& c,
+                  const Finish& finish) {
+  constexpr int kRows = 96;
+  // A few rows go through b as fast as memory gives it, and so use both streams
+  // to fetch it, in pieces that fit the first cache.
+  const bool few = c.rows < 24;
+  const int64_t rows = Piece(c.rows, kRows, 6),
+                step = Piece(b.depth(), few ? 128 : 512);
+  alignas(64) float partial[kRows * kWidth];
+  for (int64_t row = 0; row < c.rows; row += rows) {
+    Follower more(a.Rows(row, rows),
+                  CeilDiv(c.columns, kWidth) * CeilDiv(b.depth(), step));
+    const Matrix block = InWholeWords(a.Rows(row, rows));
+    for (int64_t column = 0; column < c.columns; column += kWidth) {
+      const Panels panel = b.Columns(column);
+      const Matrix out = c.Rows(row, rows).Columns(column, kWidth);
+      for (int64_t k = 0; k < b.depth(); k += step) {
+        const Matrix words = panel.Words().Rows(k, step);
+        const bool last = k + step >= b.depth();
+        PanelProduct product{
+            b.type,
+            At(block.values, Type::kFloat, k),
+            block.pitch * int64_t(SizeOf(a.type)),
+            sizeof(float),
+            words,
+            last ? out : Matrix{partial, out.rows, out.columns, kWidth},
+            last ? finish : Finish(),
+            k ? partial : finish.From(column).bias,
+            k ? kWidth : 0};
+        Follower panels(words, few ? 2 : 1);
+        product.ahead[0] = panels.Next();
+        product.ahead[1] = few ? panels.Next() : more.Next();
+        if (last && column + kWidth >= c.columns && row + rows < c.rows) {
+          product.ahead[0].start = reinterpret_cast<uintptr_t>(b.words);
+        }
+        Kernels().multiply(product);
+      }
+    }
+  }
+}
+
+/// On this thread: c = a' b, for some rows of both, while the next arrive.
+void MultiplyColumns(const Matrix& a, const Matrix& b, const Matrix& c,
+                     bool adds) {
+  // Floats are read where they lie, unless b's rows are far apart or ragged.
+  const bool packs_a = a.type != Type::kFloat;
+  const bool packs_b = packs_a || b.pitch > kWidth || b.columns % Panels::kLine;
+  thread_local Scratch scratch[2];
+  const Panels left = packs_a ? PackInto(scratch[0], a) : Panels();
+  const int64_t calls = CeilDiv(c.rows, kWidth) * CeilDiv(c.columns, kWidth);
+  Follower more_a(a, calls), more_b(b, calls);
+  for (int64_t column = 0; column < c.columns; column += kWidth) {
+    const Matrix strip = b.Columns(column, kWidth);
+    const Matrix right = packs_b ? PackInto(scratch[1], strip).Words() : strip;
+    for (int64_t row = 0; row < c.rows; row += kWidth) {
+      const Matrix words =
+          packs_a ? left.Columns(row).Words() : a.Columns(row, kWidth);
+      Kernels().multiply({b.type,
+                          words.values,
+                          sizeof(float),
+                          words.pitch * int64_t{sizeof(float)},
+                          right,
+                          c.Rows(row, kWidth).Columns(column, kWidth),
+                          {nullptr, adds},
+                          nullptr,
+                          0,
+                          {more_a.Next(), more_b.Next()}});
+    }
+  }
+}
+
+/// Packs one panel, from the floats of its transpose.
+void PackTransposed(Matrix rows, const Panels& panel) {
+  const int64_t depth = panel.depth();
+  if (panel.type == Type::kBfloat) {
+    thread_local std::vector<Bfloat> copy;
+    copy.resize(rows.rows * 2 * depth);
+    for (int64_t i = 0; i < rows.rows; ++i) {
+      copy[(i + 1) * 2 * depth - 1] = Bfloat();
+      RoundFloats(rows.columns,
+                  static_cast<const float*>(rows.Rows(i, 1).values),
+                  &copy[i * 2 * depth]);
+    }
+    rows = {copy.data(), rows.rows, depth, depth};
+  }
+  if (panel.columns < panel.padded())
+    std::memset(panel.words, 0, panel.bytes());
+  TransposeFloats(rows.rows, depth, static_cast<const float*>(rows.values),
+                  rows.pitch, panel.words, panel.padded());
+}
+
+}  // namespace
+
+const VectorKernels& Kernels() {
+#ifdef __x86_64__
+  static const VectorKernels& widest =
+      CpuHas(dnnl::cpu_isa::avx512_core) ? kAvx512Kernels
+      : CpuHas(dnnl::cpu_isa::avx2)      ? kAvx2Kernels
+                                         : kPlainKernels;
+  return widest;
+#else
+  return kPlainKernels;
+#endif
+}
+
+void Pack(const Matrix& from, const Panels& to) {
+  const int64_t work = Panels::kLine * to.rows * to.columns;
+  InShares(to.columns, kWidth, work, [&](int64_t first, int64_t count) {
+    const Matrix own = from.Columns(first, count);
+    if (!from.transposed) return Kernels().pack(own, to.Columns(first, count));
+    for (int64_t column = 0; column < own.columns; column += kWidth) {
+      PackTransposed(own.Columns(column, kWidth).t(),
+                     to.Columns(first + column));
+    }
+  });
+}
+
+void Multiply(const Matrix& a, const Panels& b, const Matrix& c,
+              const Finish& finish) {
+  const int64_t products = c.rows * c.columns * b.rows;
+  if (ByRows(c)) {
+    return InShares(c.rows, 1, products, [&](int64_t first, int64_t count) {
+      MultiplyRows(a.Rows(first, count), b, c.Rows(first, count), finish);
+    });
+  }
+  InShares(c.columns, kWidth, products, [&](int64_t first, int64_t count) {
+    MultiplyRows(a, b.Columns(first, count), c.Columns(first, count),
+                 finish.From(first));
+  });
+}
+
+void SumOverRows(const Matrix& a, const Matrix& b, const Matrix& c, bool adds) {
+  const int64_t step = Piece(a.rows, 128 * sizeof(float) / SizeOf(a.type), 2);
+  const auto sum = [&](const Matrix& a, const Matrix& b, const Matrix& c) {
+    for (int64_t k = 0; k < a.rows; k += step) {
+      MultiplyColumns(a.Rows(k, step), b.Rows(k, step), c, adds || k);
+    }
+  };
+  const bool by_rows = ByRows(c);
+  InShares(by_rows ? c.rows : c.columns, Panels::kLine,
+           c.rows * c.columns * a.rows, [&](int64_t first, int64_t count) {
+             by_rows ? sum(a.Columns(first, count), b, c.Rows(first, count))
+                     : sum(a, b.Columns(first, count), c.Columns(first, count));
+           });
+}
+
+}  // namespace caffe::engines
