@@ -5,6 +5,7 @@ start from the same weights, must agree on the first losses, and then take turns
 """
 
 import argparse
+import ctypes
 import json
 import multiprocessing
 import os
@@ -126,27 +127,31 @@ class Worker:
     gpu: bool
 
     @classmethod
-    def start(cls, who: Contender, text: bytes, weights: Weights, gpu: bool) -> None:
+    def load(cls, who: Contender, gpu: bool) -> None:
         caffe.log_to_file(os.devnull)
+        if not who.engine:
+            # The optimizer imports _dynamo, which should not count as the net's memory.
+            import torch._dynamo
+
+            torch.backends.cudnn.benchmark = True
+        cls.gpu = gpu
+        cls.idle_mb = cls.used_mb("VmRSS")
+
+    @classmethod
+    def start(cls, who: Contender, text: bytes, weights: Weights) -> None:
         net = caffe_pb2.NetParameter.FromString(text)
         solver = caffe_pb2.SolverParameter(
             precision=["FLOAT32", "BFLOAT16"][who.bfloat]
         )
         solver.MergeFrom(SOLVER)
-        cls.gpu = gpu
         if who.engine:
-            cls.idle_mb = cls.used_mb("VmRSS")
-            cls.solver = CaffeSolver(net, solver, gpu)
+            cls.solver = CaffeSolver(net, solver, cls.gpu)
             if who.shares_memory:
                 cls.solver.net.share_memory()
         else:
-            # The optimizer imports _dynamo, which should not count as the net's memory.
-            import torch._dynamo
             from training_step_torch import TorchSolver
 
-            torch.backends.cudnn.benchmark = True
-            cls.idle_mb = cls.used_mb("VmRSS")
-            device = "cuda" if gpu else "cpu"
+            device = "cuda" if cls.gpu else "cpu"
             cls.solver = TorchSolver(
                 net, solver, weights, device, who.channels_last, who.compiled
             )
@@ -163,6 +168,10 @@ class Worker:
     @classmethod
     def warm_up(cls) -> tuple[list[float], float]:
         """The first losses, and the memory that the net and its steps took."""
+        ctypes.CDLL(None).malloc_trim(
+            0
+        )  # The weights that were sent are no part of it.
+        Path("/proc/self/clear_refs").write_text("5")
         losses = [cls.solver.step() for _ in range(3)]
         return losses, cls.used_mb("VmHWM") - cls.idle_mb
 
@@ -185,9 +194,8 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
             given = {} if who.engine else weights
             ours = {"CAFFE_ENGINE": who.engine}
             with patch.dict(os.environ, ours if who.engine else TORCH_ENVIRONMENT):
-                pool.submit(
-                    Worker.start, who, net.SerializeToString(), given, options.gpu
-                ).result()
+                pool.submit(Worker.load, who, options.gpu).result()
+            pool.submit(Worker.start, who, net.SerializeToString(), given).result()
             losses, memory = pool.submit(Worker.warm_up).result()
             results[who.name] = {"losses": losses, "memory_mb": memory, "ms": []}
             expected = results["Ours"]["losses"]

@@ -150,8 +150,8 @@ def embed() -> None:
             for count in (1, 32):
                 ours, theirs = race(model, Path(name, "export"), images[:count])
                 print(
-                    f"{backbone} at {side} px, {count:2} at a time: {ours * 1e3:.2f} "
-                    f"ms, ONNX Runtime {theirs * 1e3:.2f} ms ({theirs / ours:.2f}x)",
+                    f"{backbone} at {side} px, {count:2} at a time: {ours * 1e3:.3g} "
+                    f"ms, ONNX Runtime {theirs * 1e3:.3g} ms ({theirs / ours:.2f}x)",
                     flush=True,
                 )
 

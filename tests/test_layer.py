@@ -187,6 +187,25 @@ def test_a_solvers_net_waits_for_the_update(tmp_path):
     close(centers(solver.net), reference.centers)
 
 
+@given(st.text("ffbbu", max_size=12), st.sampled_from([3, 40]))
+def test_passes_and_updates_in_any_order(tmp_path, moves, rows):
+    solver = make_solver(
+        tmp_path, inputs((rows, 3), (rows,)) + center_loss("num_output: 5")
+    )
+    net, reference = solver.net, Reference(centers(solver.net))
+    rng = np.random.default_rng(0)
+    for move in f"f{moves}bu":
+        if move == "f":
+            x, y = rng.normal(size=(rows, 3)), rng.integers(5, size=rows)
+            net.forward(x=x, y=y)
+        elif move == "b":
+            close(net.backward()["x"], reference.batch(x, y).gradient)
+        else:
+            solver.apply_update()
+            reference.commit()
+        close(centers(net), reference.centers)
+
+
 def test_callbacks_see_the_centers_before_the_step(tmp_path):
     solver = make_solver(tmp_path, inputs() + center_loss())
     feed(solver.net, *random_batch(0))

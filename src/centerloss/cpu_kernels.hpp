@@ -73,6 +73,16 @@ T Across(const T* lanes) {
   }
 }
 
+/// Fetches a line to be written, which also takes it from the other cores. GCC
+/// leaves this instruction out of x86-64's levels, though all can run it.
+inline void Claim(const void* line) {
+#ifdef __x86_64__
+  asm("prefetchw (%0)" ::"r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 /// The row and center of a later visit. They are fetched ahead by hand, since
 /// the hardware cannot foresee which come next.
 template <typename T>
@@ -135,7 +145,7 @@ CENTERLOSS_KERNEL void MoveCenters(const Stage<T>* stage, int begin, int end,
     const T rate = rule.Rate(stage->counts()[slot],
                              rule.first_batch && AllZero(center, dim));
     ForEachPiece<T>(dim, [&](int d, auto width) {
-      __builtin_prefetch(upcoming + d);
+      Claim(upcoming + d);
       const T* from = sum + d;
       T* to = center + d;
 #pragma omp simd
@@ -198,9 +208,14 @@ CENTERLOSS_KERNEL void SumResiduals(Tile<T> tile, const T* centers,
                        (i == tile.begin || visits[i - 1].label != label);
     const bool alone =
         stale && i + 1 < tile.end && visits[i + 1].label != label;
+    const T* next_gradient =
+        g && !stream ? tile.gradient + (upcoming.x - tile.features) : nullptr;
     const T* so_far = stale ? sums.zeros : sum;
     ForEachPiece<T>(tile.dim, [&](int d, auto width) {
-      upcoming.Fetch(d);
+      __builtin_prefetch(upcoming.x + d);
+      // The commit will write it, unless all the threads share this class.
+      stale ? Claim(upcoming.c + d) : __builtin_prefetch(upcoming.c + d);
+      if (next_gradient) Claim(next_gradient + d);
       const T *a = x + d, *b = c + d, *before = so_far + d;
       T pulled[width], total[width];
 #pragma omp simd

@@ -16,12 +16,19 @@ inline void Check(cudaError_t status) {
 }
 
 template <typename... Parameters, typename... Arguments>
-void Launch(void (*kernel)(Parameters...), dim3 blocks, int threads,
-            Arguments... arguments) {
+void LaunchOn(cudaStream_t stream, void (*kernel)(Parameters...), dim3 blocks,
+              int threads, Arguments... arguments) {
   cudaLaunchConfig_t config = {};
   config.gridDim = blocks;
   config.blockDim = threads;
+  config.stream = stream;
   Check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), dim3 blocks, int threads,
+            Arguments... arguments) {
+  LaunchOn(nullptr, kernel, blocks, threads, arguments...);
 }
 
 }  // namespace centerloss::cuda

@@ -62,6 +62,19 @@ def test_alpha_palettes_and_full_depth_give_the_plain_image():
         np.testing.assert_allclose(loaded.astype(int), GREY, atol=1)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_view_holds_what_loading_gives(channels):
+    format = ImageFormat(channels, 5, 6)
+    batch = np.random.default_rng(0).integers(256, size=(2, 5, 6, channels), dtype="B")
+    loaded = np.array([format.load(image) for image in batch])
+    for images in batch, batch.squeeze():
+        np.testing.assert_array_equal(format.view(images), loaded)
+        np.testing.assert_array_equal(format.view(images[1]), loaded[1:])
+    for other in batch[:0], batch[:, 1:], batch[None], batch / 1, batch.repeat(4, 3):
+        assert format.view(other) is None
+    assert ImageFormat(channels, 5, 6, "glyph").view(batch) is None
+
+
 def test_crop_keeps_the_middle():
     wide = np.zeros((4, 40), np.uint8)
     wide[:, 10:30] = 200

@@ -6,12 +6,14 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from centerloss.data.batches import read_pixels
+from centerloss.nets.weights import read_weights
 
 COMMAND = [sys.executable, "-m", "centerloss"]
 TINY = {"width": 4, "feature_width": 8, "batch_size": 16, "steps": 60}
@@ -95,3 +97,14 @@ def contents(dataset):
     source = dataset.source()
     pixels = read_pixels(source, range(len(source)), dataset.format)
     return [(source.title(row), image.tobytes()) for row, image in enumerate(pixels)]
+
+
+def weights(model):
+    return read_weights(model.weights)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.01)

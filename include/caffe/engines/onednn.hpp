@@ -6,6 +6,7 @@
 #include <dnnl.hpp>
 #include <tuple>
 #include <unordered_map>
+#include <vector>
 
 #include "caffe/engines/products.hpp"
 
@@ -26,21 +27,19 @@ inline memory::data_type DataType(Type type) {
                               : memory::data_type::bf16;
 }
 
-inline memory View(const memory::desc& desc, const void* data) {
-  return {desc, Cpu(), const_cast<void*>(data)};
-}
-
 /// A primitive that borrows its scratchpad from the thread that runs it.
 class Primitive {
  public:
   Primitive() = default;
-  explicit Primitive(const dnnl::primitive_desc_base& desc)
-      : primitive_(desc.get()), scratchpad_(desc.scratchpad_desc()) {}
-  void operator()(std::unordered_map<int, memory> arguments) const;
+  /// `arguments` are oneDNN's names for the arrays that each call will give.
+  Primitive(const dnnl::primitive_desc_base& desc, std::vector<int> arguments);
+  void operator()(std::initializer_list<const void*> arrays) const;
 
  private:
   dnnl::primitive primitive_;
-  memory::desc scratchpad_;
+  std::vector<int> order_;
+  std::unordered_map<int, memory> arguments_;
+  size_t scratchpad_ = 0;
 };
 
 /// With `add`, a primitive adds to its output. A ReLU of this slope follows.

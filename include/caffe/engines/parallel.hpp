@@ -20,7 +20,11 @@ constexpr int64_t kWorthProducts = 16 * kWorthThreads;
 /// touched in all are enough. `body` must not throw.
 template <typename Body>
 void ParallelFor(int64_t tasks, int64_t values, const Body& body) {
-#pragma omp parallel for schedule(static) if (values >= kWorthThreads)
+  if (values < kWorthThreads) {  // Even a team of one costs a system call.
+    for (int64_t i = 0; i < tasks; ++i) body(i);
+    return;
+  }
+#pragma omp parallel for schedule(static)
   for (int64_t i = 0; i < tasks; ++i) body(i);
 }
 

@@ -22,15 +22,17 @@ constexpr int64_t ShareStart(int64_t count, int shares, int i) {
 template <typename Body>
 void ForEachShare(int shares, const Body& body) {
   std::vector<std::exception_ptr> errors(shares);
-#pragma omp parallel for schedule(static) if (shares > 1)
-  for (int i = 0; i < shares; ++i) {
-    omp_set_num_threads(1);  // Ends with the region.
-    try {
-      body(i);
-    } catch (...) {
-      errors[i] = std::current_exception();
-    }
-  }
+  const int threads = omp_get_max_threads();
+  ParallelFor(shares, shares > 1 && threads > 1 ? kWorthThreads : 0,
+              [&](int i) {
+                omp_set_num_threads(1);
+                try {
+                  body(i);
+                } catch (...) {
+                  errors[i] = std::current_exception();
+                }
+              });
+  omp_set_num_threads(threads);
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }

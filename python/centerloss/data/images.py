@@ -114,8 +114,19 @@ class ImageFormat:
         (found, dtype), *others = {(array.shape, array.dtype) for array in images}
         if others or (*found, 1)[:3] != shape or dtype != np.uint8 or self.is_vector:
             return None
-        whole = np.array(images).reshape(-1, *shape)
-        return np.ascontiguousarray(whole.transpose(0, 3, 1, 2)[:, ::-1])
+        return np.ascontiguousarray(self._arranged(np.array(images)))
+
+    def view(self, array: NDArray[Any]) -> Pixels | None:
+        """One image or a batch without a copy, if `load` would only rearrange it."""
+        if array.dtype != np.uint8 or self.is_vector or self.fit == "glyph":
+            return None
+        each = array.shape if prepare.is_one_image(array) else array.shape[1:]
+        fits = (*each, 1)[:3] == (self.height, self.width, self.channels)
+        return self._arranged(array) if fits and len(each) < 4 and array.size else None
+
+    def _arranged(self, array: NDArray[Any]) -> Pixels:
+        whole = array.reshape(-1, self.height, self.width, self.channels)
+        return whole.transpose(0, 3, 1, 2)[:, ::-1]
 
     def _vector(self, values: NDArray[Any]) -> Pixels:
         if len(values) != self.channels:

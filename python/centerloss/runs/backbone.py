@@ -25,7 +25,9 @@ class Backbone:
     def __init__(self, run: Run, path: Path, gpu: bool) -> None:
         self._run, self._path, self._gpu = run, path, gpu
         self._proto = run.backbone()
-        self._mean = np.array(run.mean, np.float32)[:, None, None]
+        mean = np.array(run.mean, np.float32)[:, None, None]
+        self._mean = np.broadcast_to(mean, (1, *run.format.shape)).copy()  # Faster.
+        self._scale = np.float32(run.scale)
         self._lock = threading.Lock()
         self._net: Any = None
         self._last = 0  # The net's last layer that the features need.
@@ -67,16 +69,20 @@ class Backbone:
         with self._lock, loading.device(self._gpu):
             net = self._ready()
             data = net.blobs[self._run.input]
-            data.reshape(*pixels.shape)
-            values = np.subtract(pixels, self._mean, out=data.data)
-            values *= np.float32(self._run.scale)
+            if (values := data.data).shape != pixels.shape:
+                data.reshape(*pixels.shape)
+                values = data.data
+            values[...] = pixels
+            values -= self._mean
+            values *= self._scale
             net._forward(0, self._last)  # `forward` would cost a small net a fifth.
             outputs = {
                 name: net.blobs[name].read().reshape(len(pixels), -1).copy()
                 for name in blobs
             }
-        if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise Error(f"{self._path} gives features that are not finite")
+        for values in outputs.values():
+            if np.count_nonzero(np.isfinite(values)) < values.size:
+                raise Error(f"{self._path} gives features that are not finite")
         return outputs
 
     @property

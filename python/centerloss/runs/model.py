@@ -45,6 +45,8 @@ class Model:
         self.weights = self.run.weights() if weights is None else Path(weights)
         self._backbone = Backbone(self.run, self.weights, gpu)
         self.tables = {name: self._read_table(name) for name in self.run.tables}
+        pixels = self.run.format.height * self.run.format.width
+        self._batch_size = min(_BATCH_PIXELS // pixels + 1, 256)
         self._centers: Centers | None = None
         self._saved: set[str] = set()  # The digests of what `save` has written.
 
@@ -150,9 +152,8 @@ class Model:
     def outputs(self, source: Source, blobs: Collection[str] = ()) -> Iterator[Output]:
         """Run the net over `source` in order. At least one image must be readable."""
         format, blobs = self.run.format, {self.run.feature, *blobs}
-        size = min(_BATCH_PIXELS // (format.height * format.width) + 1, 256)
-        batches = read_batches(source, format, size, skip_unreadable=True)
-        if len(source) > size:
+        batches = read_batches(source, format, self._batch_size, skip_unreadable=True)
+        if len(source) > self._batch_size:
             batches = _with_progress(batches, len(source))
         failures: list[str] = []
         for batch in batches:
@@ -170,9 +171,15 @@ class Model:
 
     def embed(self, images: Inputs, **reading: Any) -> Features:
         """The features of `images`, a row each; NaN for one that cannot be read."""
-        source, features = open_images(images, self.run.format, **reading), None
+        format, feature = self.run.format, self.run.feature
+        if isinstance(images, np.ndarray) and not reading:
+            # Opening a source would take a small net as long as one image does.
+            pixels = format.view(images)
+            if pixels is not None and len(pixels) <= self._batch_size:
+                return self._backbone.forward(pixels, [feature])[feature]
+        source, features = open_images(images, format, **reading), None
         for batch, blobs in self.outputs(source):
-            values = blobs[self.run.feature]
+            values = blobs[feature]
             if len(values) == len(source):
                 return values
             if features is None:

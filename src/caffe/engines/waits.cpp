@@ -5,12 +5,10 @@
 #include <cstdlib>
 #include <filesystem>
 
-extern "C" [[gnu::weak]] void kmp_set_defaults(const char*);
-
 namespace caffe::engines {
 namespace {
 
-/// LLVM's OpenMP, which conda puts in the place of GNU's, can be told later.
+/// LLVM's OpenMP can be told after it has loaded.
 [[gnu::constructor]] void ShortenLlvmWaits() {
   if (kmp_set_defaults && !std::getenv("KMP_BLOCKTIME") &&
       !std::getenv("OMP_WAIT_POLICY")) {

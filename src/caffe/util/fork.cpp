@@ -3,7 +3,7 @@
 #include <omp.h>
 #include <pthread.h>
 
-extern "C" [[gnu::weak]] void kmp_set_defaults(const char*);
+#include "caffe/engines/waits.hpp"
 
 namespace caffe {
 

@@ -15,29 +15,16 @@ using DataPass = dnnl::convolution_backward_data;
 using WeightsPass = dnnl::convolution_backward_weights;
 
 /// Copies or adds an array to one of another layout or type.
-class Reorder {
- public:
-  Reorder() = default;
-  Reorder(const memory::desc& from, const memory::desc& to, bool add)
-      : from_(from),
-        to_(to),
-        primitive_(dnnl::reorder::primitive_desc(Cpu(), from, Cpu(), to,
-                                                 Attributes(add))) {}
-
-  void operator()(const void* from, void* to) const {
-    primitive_(
-        {{DNNL_ARG_FROM, View(from_, from)}, {DNNL_ARG_TO, View(to_, to)}});
-  }
-
- private:
-  memory::desc from_, to_;
-  Primitive primitive_;
-};
+Primitive Reorder(const memory::desc& from, const memory::desc& to, bool add) {
+  return {
+      dnnl::reorder::primitive_desc(Cpu(), from, Cpu(), to, Attributes(add)),
+      {DNNL_ARG_FROM, DNNL_ARG_TO}};
+}
 
 struct Pass {
   Primitive run;
   memory::desc weights;
-  Reorder reorder;
+  Primitive reorder;
 
   float* Room() const { return HostScratch({weights.get_size()})[0]; }
 };
@@ -58,7 +45,9 @@ class DirectConvolver : public Convolver {
     if (s.groups > 1) w_dims_.insert(w_dims_.begin(), s.groups);
     if (s.bias) bias_ = {{s.out_channels}, memory::data_type::f32, Tag::x};
     const auto pass = DescribeForward();
-    forward_ = {Primitive(pass), pass.weights_desc()};
+    forward_ = {
+        {pass, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST}},
+        pass.weights_desc()};
     if (!s.packed)
       forward_->reorder = Reorder(CaffeWeights(), pass.weights_desc(), false);
   }
@@ -66,18 +55,15 @@ class DirectConvolver : public Convolver {
   void Pack(PackedWeights& weights) override {
     const memory::desc& layout = forward_->weights;
     packed_ = weights.In(layout, layout.get_size(), [&](auto* w, float* room) {
-      Reorder(CaffeWeights(), layout, false)(w, room);
+      Reorder(CaffeWeights(), layout, false)({w, room});
     });
   }
 
   void Forward(const void* x, const float* w, const float* bias,
                void* y) override {
     float* own = shape_.packed ? packed_ : forward_->Room();
-    if (!shape_.packed) forward_->reorder(w, own);
-    forward_->run({{DNNL_ARG_SRC, View(x_, x)},
-                   {DNNL_ARG_WEIGHTS, View(forward_->weights, own)},
-                   {DNNL_ARG_BIAS, View(bias_, bias)},
-                   {DNNL_ARG_DST, View(y_, y)}});
+    if (!shape_.packed) forward_->reorder({w, own});
+    forward_->run({x, own, bias, y});
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx, bool,
@@ -85,26 +71,26 @@ class DirectConvolver : public Convolver {
     if (dw) {
       if (!weights_) {
         const auto pass = DescribeBackward<WeightsPass>(Type::kFloat);
-        weights_ = {Primitive(pass), pass.diff_weights_desc(),
-                    Reorder(pass.diff_weights_desc(), CaffeWeights(), true)};
+        weights_ = {
+            {pass, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS}},
+            pass.diff_weights_desc(),
+            Reorder(pass.diff_weights_desc(), CaffeWeights(), true)};
       }
       float* own = weights_->Room();
-      weights_->run({{DNNL_ARG_SRC, View(x_, x)},
-                     {DNNL_ARG_DIFF_DST, View(y_, dy)},
-                     {DNNL_ARG_DIFF_WEIGHTS, View(weights_->weights, own)}});
-      weights_->reorder(own, dw);
+      weights_->run({x, dy, own});
+      weights_->reorder({own, dw});
     }
     if (dx) {
       if (!data_) {
         const auto pass = DescribeBackward<DataPass>(shape_.type);
-        data_ = {Primitive(pass), pass.weights_desc(),
-                 Reorder(CaffeWeights(), pass.weights_desc(), false)};
+        data_ = {
+            {pass, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC}},
+            pass.weights_desc(),
+            Reorder(CaffeWeights(), pass.weights_desc(), false)};
       }
       float* own = data_->Room();
-      data_->reorder(w, own);
-      data_->run({{DNNL_ARG_DIFF_DST, View(y_, dy)},
-                  {DNNL_ARG_WEIGHTS, View(data_->weights, own)},
-                  {DNNL_ARG_DIFF_SRC, View(x_, dx)}});
+      data_->reorder({w, own});
+      data_->run({dy, own, dx});
     }
   }
 

@@ -37,6 +37,12 @@ Type FactorType(const ConvShape& shape) {
   return shape.kernel[0] == 3 ? shape.type : Type::kFloat;
 }
 
+/// Whether the filters are transformed once, and take under 2 MB.
+bool StaysInCache(const ConvShape& s) {
+  const int64_t side = winograd::Side(s.kernel[0]);
+  return s.packed && side * side * s.in_channels * s.out_channels < 1 << 19;
+}
+
 int Length(Range range) { return range.end - range.begin; }
 
 Range ShareOf(int count, int shares, int i, int unit = 1) {
@@ -70,7 +76,8 @@ class WinogradConvolver : public Convolver {
         type_(FactorType(s)) {
     const int channels = std::min(s.in_channels, s.out_channels);
     by_filters_ = tiles_ <= std::min(threads_ * channels, 1024) &&
-                  channels >= threads_ * kChannels;
+                  channels >= threads_ * kChannels &&
+                  !(StaysInCache(s) && tiles_ >= 6 * threads_);
     constexpr int kCacheBytes = 2 << 20;
     chunk_ = std::max<int>(kCacheBytes / (sizeof(float) * points_ *
                                           (s.in_channels + s.out_channels)),
@@ -371,13 +378,13 @@ double WinogradSpeedup(const ConvShape& s) {
   if (!possible) return 0;
   // Costs in multiplications for each pair of channels. Measured: transforming
   // a value costs about 12, and a filter's point, which misses the cache, 30.
-  // If the filters are packed, reading one is all that is left of that.
+  // A packed one is only read, from memory or, if they are few, from the cache.
   const double side = winograd::Side(s.kernel[0]);
   const double tiles = 1.0 * s.images * TilesOf(s)[0] * TilesOf(s)[1];
   const double transforms = 12.0 / s.in_channels + 12.0 / s.out_channels;
   const double direct =
       1.0 * s.images * s.out[0] * s.out[1] * s.kernel[0] * s.kernel[1];
-  const double filters = s.packed ? 18 : 30;
+  const double filters = StaysInCache(s) ? 4 : s.packed ? 18 : 30;
   const double slower = FactorType(s) == s.type ? 1 : 1.5;
   return direct / (slower * side * side * (tiles * (1 + transforms) + filters));
 }

@@ -29,13 +29,31 @@ std::unique_ptr<Device> MakeCpuDevice() {
   });
 }
 
-void Primitive::operator()(std::unordered_map<int, memory> arguments) const {
+Primitive::Primitive(const dnnl::primitive_desc_base& desc,
+                     std::vector<int> arguments)
+    : primitive_(desc.get()),
+      order_(std::move(arguments)),
+      scratchpad_(desc.scratchpad_desc().get_size()) {
+  const auto declare = [&](int name) {
+    arguments_[name] = {desc.query_md(dnnl::query::exec_arg_md, name), Cpu(),
+                        DNNL_MEMORY_NONE};
+  };
+  for (const int name : order_) declare(name);
+  if (scratchpad_) declare(DNNL_ARG_SCRATCHPAD);
+}
+
+void Primitive::operator()(std::initializer_list<const void*> arrays) const {
   thread_local dnnl::stream stream(Cpu());
   thread_local Scratch scratch;
-  if (const size_t size = scratchpad_.get_size()) {
-    arguments[DNNL_ARG_SCRATCHPAD] = View(scratchpad_, scratch.Array(size));
+  auto name = order_.begin();
+  for (const void* array : arrays) {
+    arguments_.at(*name++).set_data_handle(const_cast<void*>(array));
   }
-  primitive_.execute(stream, arguments);
+  if (scratchpad_) {
+    arguments_.at(DNNL_ARG_SCRATCHPAD)
+        .set_data_handle(scratch.Array(scratchpad_));
+  }
+  primitive_.execute(stream, arguments_);
   stream.wait();
 }
 
@@ -69,14 +87,15 @@ void Sgemm(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
   // oneDNN's own split has each thread pack all of a factor that may be large.
   constexpr int kUnit = 16, kLeastShare = 128;
   const int64_t longer = std::max(c.rows, c.columns);
-  if (longer < kLeastShare * omp_get_max_threads()) return multiply(a, b, c);
-  InShares(longer, kUnit, c.rows * c.columns * a.columns,
-           [&](int64_t first, int64_t count) {
-             c.rows > c.columns
-                 ? multiply(a.Rows(first, count), b, c.Rows(first, count))
-                 : multiply(a, b.Columns(first, count),
-                            c.Columns(first, count));
-           });
+  if (longer < kLeastShare * omp_get_max_threads() && c.rows > 1)
+    return multiply(a, b, c);
+  // Reading a weight takes as long as several products with it.
+  const int64_t products = std::max<int64_t>(c.rows, 8) * c.columns * a.columns;
+  InShares(longer, kUnit, products, [&](int64_t first, int64_t count) {
+    c.rows > c.columns
+        ? multiply(a.Rows(first, count), b, c.Rows(first, count))
+        : multiply(a, b.Columns(first, count), c.Columns(first, count));
+  });
 }
 
 }  // namespace caffe::engines

@@ -19,6 +19,7 @@ constexpr int kWidth = Panels::kWidth;
 
 /// The length of even pieces that are at most about `most` long.
 int64_t Piece(int64_t length, int64_t most, int unit = 1) {
+  if (length <= most) return most;
   return CeilDiv(CeilDiv(length, unit), CeilDiv(length, most)) * unit;
 }
 

@@ -260,12 +260,8 @@ class CudaDevice : public Device {
             Exactly<Parameters>... arguments) {
     queue_.Push(
         [=](cudaStream_t stream) {
-          cudaLaunchConfig_t config = {};
-          config.gridDim = grid;
-          config.blockDim = kThreads;
-          config.stream = stream;
-          centerloss::cuda::Check(
-              cudaLaunchKernelEx(&config, kernel, arguments...));
+          centerloss::cuda::LaunchOn(stream, kernel, grid, kThreads,
+                                     arguments...);
         },
         kernel, arguments...);
   }
