@@ -43,6 +43,8 @@ TORCH_ENVIRONMENT = {
     "GOMP_SPINCOUNT": "300000",  # OpenMP's default, which importing caffe changes.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+# It needs the least memory if glibc gives back each tensor's at once.
+LEAN_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Contender:
     shares_memory: bool = True
     channels_last: bool = True
     compiled: bool = False
+    lean: bool = False
     bfloat: bool = False
 
 
@@ -60,6 +63,7 @@ def contenders(options: argparse.Namespace) -> list[Contender]:
     ours += [Contender("Ours, CUDA graphs", "GRAPH")] * options.gpu
     theirs = [Contender("PyTorch, channels last")]
     theirs += [Contender("PyTorch, compiled", compiled=True)] * options.compile
+    theirs += [Contender("PyTorch, lean", lean=True)] * (not options.gpu)
     found = [*ours, *theirs, Contender("PyTorch", channels_last=False)]
     if options.all:
         found.append(Contender("Ours, every blob kept", "DEFAULT", False))
@@ -193,7 +197,8 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
             )
             given = {} if who.engine else weights
             ours = {"CAFFE_ENGINE": who.engine}
-            with patch.dict(os.environ, ours if who.engine else TORCH_ENVIRONMENT):
+            theirs = LEAN_ENVIRONMENT if who.lean else TORCH_ENVIRONMENT
+            with patch.dict(os.environ, ours if who.engine else theirs):
                 pool.submit(Worker.load, who, options.gpu).result()
             pool.submit(Worker.start, who, net.SerializeToString(), given).result()
             losses, memory = pool.submit(Worker.warm_up).result()

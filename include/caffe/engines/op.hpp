@@ -42,7 +42,7 @@ struct Call {
   bool backward;
   bool saves = false;   ///< A backward pass may follow this forward one,
   bool replay = false;  ///< and this one is only for its sake.
-  bool once = false;    ///< No second backward pass will need what was saved.
+  bool once = false;  ///< Memory is shared, so only one backward pass follows.
   std::vector<Tensor> inputs;
   std::vector<Result> results;
 };

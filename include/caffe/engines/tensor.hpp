@@ -4,6 +4,8 @@
 #ifndef CAFFE_ENGINES_TENSOR_HPP_
 #define CAFFE_ENGINES_TENSOR_HPP_
 
+#include <functional>
+
 #include "caffe/blob.hpp"
 #include "caffe/engines/device.hpp"
 
@@ -76,6 +78,8 @@ struct Tensor {
   Memory memory;
   Home home = kPool;
   const SyncedMemory* shown_in = nullptr;
+  /// If set, it makes the same values again, from what is saved in any case.
+  std::function<Tensor()> remake;
 };
 
 }  // namespace caffe::engines

@@ -301,6 +301,7 @@ class NetPlan : public Plan {
 
   void RunForward(Stage& stage) {
     Call call{*device_, precision_, false, graph_.trains(stage.last)};
+    call.once = kept_.has_value();
     const int overwritten = net_.top_ids(stage.first)[0];
     for (const Stage::Port& port : stage.bottoms) {
       call.inputs.push_back(

@@ -71,10 +71,22 @@ class ChainOp : public Op {
                         : chain_.Recall(call.device, statistics.floats());
     }
     if (call.saves) saved = {needs_input_ ? x : Tensor(), statistics, {}};
-    const Tensor& y = call.Make(0, format_, x.spare() ? x : addend);
-    call.device.Map(LayoutOf(x), chain_.Map(statistics.floats()), x.values(),
-                    addend.values(), y.values());
+    Tensor& y = call.Make(0, format_, x.spare() ? x : addend);
+    const auto map = [this, &device = call.device, x, statistics](
+                         const Tensor& addend, const Tensor& y) {
+      device.Map(LayoutOf(x), chain_.Map(statistics.floats()), x.values(),
+                 addend.values(), y.values());
+      return y;
+    };
+    map(addend, y);
     if (call.saves && gates_by_output_) saved[kOutput] = y;
+    // On a CPU the second pass costs no more than keeping y out of the cache.
+    if (call.saves && call.once && !OnGpu() && needs_input_ && !addend &&
+        y.home == Tensor::kPool) {
+      y.remake = [map, &device = call.device, dims, format = format_] {
+        return map({}, Tensor::New(device, dims, format));
+      };
+    }
   }
 
   void Backward(Call& call) override {

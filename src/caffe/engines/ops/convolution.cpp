@@ -77,6 +77,7 @@ class ConvolutionOp : public Op {
                                         : Data(*layer_.blobs()[1]);
     convolver_->Forward(x.values(), Data(*layer_.blobs()[0]), bias, y.values());
     if (call.saves) saved = {x};
+    if (call.saves && x.remake) saved[0].memory.reset();
   }
 
   void Backward(Call& call) override {
@@ -90,8 +91,9 @@ class ConvolutionOp : public Op {
     Tensor& dx = call.results[0].tensor;
     const bool adds = bool(dx);
     if (call.results[0].wanted && !adds) call.Make(0, format_);
-    convolver_->Backward(saved[0].values(), Data(*layer_.blobs()[0]),
-                         dy.values(), dx.values(), adds, Gradient(&layer_, 0));
+    const Tensor x = saved[0] ? saved[0] : saved[0].remake();
+    convolver_->Backward(x.values(), Data(*layer_.blobs()[0]), dy.values(),
+                         dx.values(), adds, Gradient(&layer_, 0));
   }
 
   bool AddsTo(const Tensor& gradient) const override {
