@@ -1,6 +1,7 @@
 """Caffe's command-line tools, from images to a scored model."""
 
 import csv
+import itertools
 import os
 import re
 import sys
@@ -157,18 +158,50 @@ caffe.log('two'); _pop_log(); caffe.log('three')"""
         assert words((tmp_path / in_file).read_text()) == ["three"]
 
 
-@pytest.mark.parametrize("kind", SOLVERS)
-def test_memory_is_one_table(tmp_path, kind):
-    layers = inputs((8, 256)) + center_loss("num_output: 200000")
-    solver = write_solver(tmp_path, layers, "test_iter: 1 test_interval: 1", kind)
+def peak_bytes(*statements):
+    """How far these raise the peak memory of a process that has imported caffe."""
     code = f"""if True:
         import caffe, re
         def peak():
             status = open("/proc/self/status").read()
             return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
         before = peak()
-        solver = caffe.get_solver({str(solver)!r})
-        solver.step(3)
-        solver.net.params["center"][0].data[...] = 1
-        print((peak() - before) * 1024 / (200000 * 256 * 4))"""
-    assert 0.9 < float(run(sys.executable, "-c", code, check=True).stdout) < 1.3
+        {"; ".join(statements)}
+        print(peak() - before)"""
+    environment = {**os.environ, "OMP_NUM_THREADS": "2"}
+    return 1024 * int(
+        run(sys.executable, "-c", code, env=environment, check=True).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("phase", "least", "most"), [("TEST", 2, 6), ("TRAIN", 12, 20)]
+)
+def test_shared_memory_keeps_only_what_a_pass_needs(tmp_path, phase, least, most):
+    """Inference keeps none of the 12 stages' blobs, and training one of each."""
+    layers = inputs((16, 16, 128, 128), (16,)) + 'layer { type: "Silence" bottom: "y" }'
+    for bottom, top in itertools.pairwise("xabcdefghijkl"):
+        layers += f"""
+        layer {{ name: "{top}" type: "Convolution" bottom: "{bottom}" top: "{top}"
+                 convolution_param {{ num_output: 16 kernel_size: 1 }} }}
+        layer {{ type: "BatchNorm" bottom: "{top}" top: "{top}" }}
+        layer {{ type: "ReLU" bottom: "{top}" top: "{top}" }}"""
+    (path := tmp_path / "net.prototxt").write_text(layers)
+    used = peak_bytes(
+        f"net = caffe.Net({str(path)!r}, caffe.{phase})",
+        "net.share_memory()",
+        "net.forward()",
+    )
+    assert least < used / (16 << 20) < most
+
+
+@pytest.mark.parametrize("kind", SOLVERS)
+def test_memory_is_one_table(tmp_path, kind):
+    layers = inputs((8, 256)) + center_loss("num_output: 200000")
+    solver = write_solver(tmp_path, layers, "test_iter: 1 test_interval: 1", kind)
+    used = peak_bytes(
+        f"solver = caffe.get_solver({str(solver)!r})",
+        "solver.step(3)",
+        'solver.net.params["center"][0].data[...] = 1',
+    )
+    assert 0.9 < used / (200000 * 256 * 4) < 1.3

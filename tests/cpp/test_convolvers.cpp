@@ -91,7 +91,7 @@ class Convolvers : public testing::Test {
       const int span = s.dilation[i] * (s.kernel[i] - 1) + 1;
       s.out[i] = (s.in[i] + 2 * s.pad[i] - span) / s.stride[i] + 1;
     }
-    omp_set_num_threads(Between(1, 3));
+    omp_set_num_threads(Between(1, 6));
     SCOPED_TRACE(testing::PrintToString(s.key()) + " on " +
                  std::to_string(omp_get_max_threads()) + " threads");
     s.bias = true;

@@ -32,8 +32,8 @@ struct Tiling {
   Pair size, pad, tiles;
 };
 
-/// For each point a dense matrix, with a row for each tile. Apply writes the
-/// filters' as panels, and Adjoint reads only floats.
+/// For each point a dense matrix, with a row for each tile. The filters' are
+/// written as panels, and an adjoint reads only floats.
 struct Points {
   void* values;
   int rows, columns;

@@ -204,7 +204,7 @@ class NetPlan : public Plan {
   /// Reshapes the layers, and asks whether the operation takes those shapes.
   bool Covers(Stage& stage) {
     if (!stage.op) return false;
-    // Reshaping every layer would take a fifth of a small net's pass.
+    // Reshaping runs on one thread, and a pass on one image would notice it.
     const size_t changes = ShapeChanges();
     if (stage.shaped_at != changes) Reshape(stage);
     stage.shaped_at = changes;

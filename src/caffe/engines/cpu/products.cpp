@@ -23,9 +23,41 @@ int64_t Piece(int64_t length, int64_t most, int unit = 1) {
   return CeilDiv(CeilDiv(length, unit), CeilDiv(length, most)) * unit;
 }
 
-/// Whether the threads do better to share c's rows than its columns.
-bool ByRows(const Matrix& c) {
-  return c.rows >= c.columns || c.columns < kWidth * omp_get_max_threads();
+/// A part of a product's result.
+struct Block {
+  int64_t row, rows, column, columns;
+
+  Matrix Of(const Matrix& c) const {
+    return c.Rows(row, rows).Columns(column, columns);
+  }
+};
+
+/// Calls body on a block of c for each thread. Blocks are small and near
+/// square, since each reads its rows of one factor and its panels of the other.
+template <typename Body>
+void InBlocks(const Matrix& c, int64_t depth, const Body& body) {
+  const int threads = omp_get_max_threads();
+  if (threads == 1 || c.rows * c.columns * depth < kWorthProducts) {
+    return body(Block{0, c.rows, 0, c.columns});
+  }
+  const auto cut = [&](int across) {
+    return Block{0, CeilDiv(c.rows, threads / across), 0,
+                 CeilDiv(CeilDiv(c.columns, kWidth), across) * kWidth};
+  };
+  const auto cost = [&](Block block) {
+    constexpr int kReading = 16;
+    return (block.rows + kReading) *
+           (std::min(block.columns, c.columns) + kReading);
+  };
+  Block best = cut(1);
+  for (int across = 2; across <= threads; ++across) {
+    if (cost(cut(across)) < cost(best)) best = cut(across);
+  }
+  const int across = CeilDiv(c.columns, best.columns);
+  ForEachShare(across * CeilDiv(c.rows, best.rows), [&](int i) {
+    body(Block{i / across * best.rows, best.rows, i % across * best.columns,
+               best.columns});
+  });
 }
 
 Panels PackInto(Scratch& scratch, const Matrix& from) {
@@ -185,31 +217,21 @@ void Pack(const Matrix& from, const Panels& to) {
 
 void Multiply(const Matrix& a, const Panels& b, const Matrix& c,
               const Finish& finish) {
-  const int64_t products = c.rows * c.columns * b.rows;
-  if (ByRows(c)) {
-    return InShares(c.rows, 1, products, [&](int64_t first, int64_t count) {
-      MultiplyRows(a.Rows(first, count), b, c.Rows(first, count), finish);
-    });
-  }
-  InShares(c.columns, kWidth, products, [&](int64_t first, int64_t count) {
-    MultiplyRows(a, b.Columns(first, count), c.Columns(first, count),
-                 finish.From(first));
+  InBlocks(c, b.rows, [&](Block own) {
+    MultiplyRows(a.Rows(own.row, own.rows), b.Columns(own.column, own.columns),
+                 own.Of(c), finish.From(own.column));
   });
 }
 
 void SumOverRows(const Matrix& a, const Matrix& b, const Matrix& c, bool adds) {
   const int64_t step = Piece(a.rows, 128 * sizeof(float) / SizeOf(a.type), 2);
-  const auto sum = [&](const Matrix& a, const Matrix& b, const Matrix& c) {
+  InBlocks(c, a.rows, [&](Block own) {
     for (int64_t k = 0; k < a.rows; k += step) {
-      MultiplyColumns(a.Rows(k, step), b.Rows(k, step), c, adds || k);
+      MultiplyColumns(a.Rows(k, step).Columns(own.row, own.rows),
+                      b.Rows(k, step).Columns(own.column, own.columns),
+                      own.Of(c), adds || k);
     }
-  };
-  const bool by_rows = ByRows(c);
-  InShares(by_rows ? c.rows : c.columns, Panels::kLine,
-           c.rows * c.columns * a.rows, [&](int64_t first, int64_t count) {
-             by_rows ? sum(a.Columns(first, count), b, c.Rows(first, count))
-                     : sum(a, b.Columns(first, count), c.Columns(first, count));
-           });
+  });
 }
 
 }  // namespace caffe::engines

@@ -80,7 +80,7 @@ class ChainOp : public Op {
     };
     map(addend, y);
     if (call.saves && gates_by_output_) saved[kOutput] = y;
-    // On a CPU the second pass costs no more than keeping y out of the cache.
+    // On a CPU, making y twice costs little more than fetching it from memory.
     if (call.saves && call.once && !OnGpu() && needs_input_ && !addend &&
         y.home == Tensor::kPool) {
       y.remake = [map, &device = call.device, dims, format = format_] {
