@@ -14,9 +14,9 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -185,6 +185,17 @@ class Worker:
         return milliseconds(cls.solver.step)
 
 
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(count):
+            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.callback(spinner.wait)
+            stack.callback(spinner.kill)
+        time.sleep(0.2)
+        yield
+
+
 def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
     # The solver's seed gives each Caffe process these same weights.
     weights = CaffeSolver(net, SOLVER).weights()
@@ -202,19 +213,25 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
                 pool.submit(Worker.load, who, options.gpu).result()
             pool.submit(Worker.start, who, net.SerializeToString(), given).result()
             losses, memory = pool.submit(Worker.warm_up).result()
-            results[who.name] = {"losses": losses, "memory_mb": memory, "ms": []}
+            results[who.name] = {
+                "losses": losses,
+                "memory_mb": memory,
+                "ms": [],
+                "busy_ms": [],
+            }
             expected = results["Ours"]["losses"]
             # An untrained deep net magnifies bfloat16's rounding from step to step.
             steps, gap = (1, 0.03) if who.bfloat else (3, 0.01)
             if not np.allclose(losses[:steps], expected[:steps], rtol=gap):
                 sys.exit(f"{who.name} has the losses {losses}, not {expected}")
-        for _ in range(options.busy):
-            spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-            stack.callback(spinner.wait)
-            stack.callback(spinner.kill)
         for _ in range(options.rounds):
             for name, pool in pools.items():
                 results[name]["ms"].append(pool.submit(Worker.time).result())
+                if options.busy:
+                    with busy_processes(options.busy):
+                        results[name]["busy_ms"].append(
+                            pool.submit(Worker.time).result()
+                        )
     return results
 
 
@@ -237,7 +254,7 @@ def main() -> None:
         "--compile", action="store_true", help="also torch.compile, in minutes a net"
     )
     parser.add_argument(
-        "--busy", type=int, default=0, metavar="N", help="beside N busy processes"
+        "--busy", type=int, default=0, metavar="N", help="also beside N busy processes"
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every timing here")
@@ -248,8 +265,11 @@ def main() -> None:
     if options.gpu and not caffe.gpu_count():
         parser.error("--gpu needs a GPU build of Caffe and a card")
     caffe.log_to_file(os.devnull)
-    print("| Net | Contender | Step, ms | Range | Against ours | Peak memory, MB |")
-    print("|---|---|--:|--:|--:|--:|")
+    print(
+        "| Net | Contender | Step, ms | Range | Against ours | Peak memory, MB |"
+        + " Busy, ms |" * bool(options.busy)
+    )
+    print("|---|---|--:|--:|--:|--:|" + "--:|" * bool(options.busy))
     report = {}
     for net in options.nets:
         proto = (
@@ -262,10 +282,13 @@ def main() -> None:
         for name, result in results.items():
             times = result["ms"]
             median = statistics.median(times)
+            busy = (
+                result["busy_ms"] and f" {statistics.median(result['busy_ms']):.1f} |"
+            )
             print(
                 f"| {Path(net).stem} | {name} | {median:.1f} "
                 f"| {min(times):.1f}-{max(times):.1f} | {median / ours:.2f} "
-                f"| {result['memory_mb']:.0f} |",
+                f"| {result['memory_mb']:.0f} |{busy or ''}",
                 flush=True,
             )
     if options.json:

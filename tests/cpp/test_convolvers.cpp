@@ -224,5 +224,23 @@ TEST_F(Convolvers, Winograd) {
   }
 }
 
+TEST_F(Convolvers, WinogradWithAStride) {
+  for (int trial = 0; trial < 12; ++trial) {
+    const int most = trial < 9 ? 2 : 7;
+    Check(MakeWinogradConvolver,
+          {Between(1, 4),
+           1,
+           16 * Between(1, most),
+           16 * Between(1, most),
+           Two(2, trial < 9 ? 19 : 9),
+           {},
+           {3, 3},
+           {2, 2},
+           Two(1, 3),
+           kOnes},
+          0.01);
+  }
+}
+
 }  // namespace
 }  // namespace caffe::engines

@@ -3,6 +3,8 @@
 //
 // For a kernel of side r, a window d of input, filter or output becomes the
 // (r + 3) x (r + 3) points M d M', with one matrix M for each of those roles.
+// With a stride of 2, a side of 3 acts as one of 2 on the even inputs and one
+// of 1 on the odd, which take 5 and 4 points.
 
 #ifndef CAFFE_ENGINES_WINOGRAD_TRANSFORM_HPP_
 #define CAFFE_ENGINES_WINOGRAD_TRANSFORM_HPP_
@@ -18,7 +20,10 @@ namespace caffe::engines::winograd {
 constexpr int kStep = 4;                  ///< Outputs along a tile's side.
 constexpr int kChannels = Panels::kLine;  ///< They come in multiples of this.
 
-constexpr int Side(int kernel) { return kernel + kStep - 1; }
+/// The inputs along a tile's side, and as many points.
+constexpr int Side(int kernel, int stride) {
+  return kernel + (kStep - 1) * stride;
+}
 
 enum Role { kInput, kFilter, kOutput };
 
@@ -26,7 +31,7 @@ enum Role { kInput, kFilter, kOutput };
 /// numbered through the batch. A filter is an image of one tile.
 struct Tiling {
   Role role;
-  int kernel;  ///< 3 or 5.
+  int kernel, stride;  ///< 3 and 1, 5 and 1, or 3 and 2.
   Type type;
   int channels;
   Pair size, pad, tiles;

@@ -31,6 +31,11 @@ Pair TilesOf(const ConvShape& shape) {
           static_cast<int>(CeilDiv(shape.out[1], winograd::kStep))};
 }
 
+int PointsOf(const ConvShape& shape) {
+  const int side = winograd::Side(shape.kernel[0], shape.stride[0]);
+  return side * side;
+}
+
 /// The transforms magnify the rounding of a factor: 5 times for a 3 x 3 kernel,
 /// and 19 times for 5 x 5, which is too much for bfloats.
 Type FactorType(const ConvShape& shape) {
@@ -39,8 +44,8 @@ Type FactorType(const ConvShape& shape) {
 
 /// Whether the filters are transformed once, and take under 2 MB.
 bool StaysInCache(const ConvShape& s) {
-  const int64_t side = winograd::Side(s.kernel[0]);
-  return s.packed && side * side * s.in_channels * s.out_channels < 1 << 19;
+  return s.packed &&
+         int64_t{PointsOf(s)} * s.in_channels * s.out_channels < 1 << 19;
 }
 
 int Length(Range range) { return range.end - range.begin; }
@@ -64,13 +69,12 @@ class WinogradConvolver : public Convolver {
  public:
   explicit WinogradConvolver(const ConvShape& s)
       : s_(s),
-        x_{winograd::kInput, s.kernel[0], s.type, s.in_channels, s.in, s.pad,
-           TilesOf(s)},
-        y_{winograd::kOutput, s.kernel[0], s.type,
-           s.out_channels,    s.out,       {0, 0},
-           TilesOf(s)},
+        x_{winograd::kInput, s.kernel[0], s.stride[0], s.type,
+           s.in_channels,    s.in,        s.pad,       TilesOf(s)},
+        y_{winograd::kOutput, s.kernel[0], s.stride[0], s.type,
+           s.out_channels,    s.out,       {0, 0},      TilesOf(s)},
         taps_(s.kernel[0] * s.kernel[1]),
-        points_(winograd::Side(s.kernel[0]) * winograd::Side(s.kernel[0])),
+        points_(PointsOf(s)),
         tiles_(s.images * TilesOf(s)[0] * TilesOf(s)[1]),
         threads_(omp_get_max_threads()),
         type_(FactorType(s)) {
@@ -235,8 +239,9 @@ class WinogradConvolver : public Convolver {
     constexpr int kRows = 16;
     const size_t row = sizeof(float) * taps_ * columns;
     const auto room = HostScratch({kRows * row, row});
-    const Tiling tiling{winograd::kFilter, s_.kernel[0], Type::kFloat, columns,
-                        s_.kernel,         {0, 0},       {1, 1}};
+    const Tiling tiling{
+        winograd::kFilter, s_.kernel[0], s_.stride[0], Type::kFloat,
+        columns,           s_.kernel,    {0, 0},       {1, 1}};
     InPieces(rows, kRows, 2,
              [&](Range some) { body(some, tiling, room[0], room[1]); });
   }
@@ -371,22 +376,25 @@ class WinogradConvolver : public Convolver {
 }  // namespace
 
 double WinogradSpeedup(const ConvShape& s) {
+  const bool dense = s.stride == Pair{1, 1} &&
+                     (s.kernel == Pair{3, 3} || s.kernel == Pair{5, 5});
+  // Without padding, a last row of the input could lie in no window.
+  const bool strided = s.stride == Pair{2, 2} && s.kernel == Pair{3, 3} &&
+                       std::min(s.pad[0], s.pad[1]) > 0;
   const bool possible =
-      (s.kernel == Pair{3, 3} || s.kernel == Pair{5, 5}) && s.groups == 1 &&
-      s.stride == Pair{1, 1} && s.dilation == Pair{1, 1} &&
+      (dense || strided) && s.groups == 1 && s.dilation == Pair{1, 1} &&
       s.in_channels % kChannels == 0 && s.out_channels % kChannels == 0;
   if (!possible) return 0;
   // Costs in multiplications for each pair of channels. Measured: transforming
   // a value costs about 12, and a filter's point, which misses the cache, 30.
   // A packed one is only read, from memory or, if they are few, from the cache.
-  const double side = winograd::Side(s.kernel[0]);
   const double tiles = 1.0 * s.images * TilesOf(s)[0] * TilesOf(s)[1];
   const double transforms = 12.0 / s.in_channels + 12.0 / s.out_channels;
   const double direct =
       1.0 * s.images * s.out[0] * s.out[1] * s.kernel[0] * s.kernel[1];
   const double filters = StaysInCache(s) ? 4 : s.packed ? 18 : 30;
   const double slower = FactorType(s) == s.type ? 1 : 1.5;
-  return direct / (slower * side * side * (tiles * (1 + transforms) + filters));
+  return direct / (slower * PointsOf(s) * (tiles * (1 + transforms) + filters));
 }
 
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape) {

@@ -7,26 +7,29 @@
 namespace caffe::engines::winograd {
 namespace {
 
-constexpr int Window(Role role, int kernel) {
-  if (role == kInput) return Side(kernel);
+constexpr int Window(Role role, int kernel, int stride) {
+  if (role == kInput) return Side(kernel, stride);
   return role == kFilter ? kernel : kStep;
 }
 
+constexpr int kLongest = Side(3, 2);
+
 struct Factors {
-  float at[Side(5)][Side(5)];
+  float at[kLongest][kLongest];
 };
 
 /// Toom-Cook's construction. The last point is at infinity; the others are near
 /// 1 and near each other's reciprocals, which keeps the rounding error small.
-constexpr Factors FactorsFor(Role role, int kernel) {
+constexpr Factors ToomCook(Role role, int kernel) {
+  constexpr double kFor2[] = {0.375, -0.375, 1.25, -1.25};
   constexpr double kFor3[] = {0, 0.625, -0.625, 1.5, -1.5};
   constexpr double kFor5[] = {0, 1, -1, 0.5, -0.5, 2, -2};
-  const double* points = kernel == 3 ? kFor3 : kFor5;
-  const int finite = Side(kernel) - 1, window = Window(role, kernel);
+  const double* points = kernel == 2 ? kFor2 : kernel == 3 ? kFor3 : kFor5;
+  const int finite = Side(kernel, 1) - 1, window = Window(role, kernel, 1);
   Factors matrix{};
   for (int i = 0; i <= finite; ++i) {
     // The polynomial whose roots are the other points, and its value at this.
-    double polynomial[Side(5)] = {1};
+    double polynomial[kLongest] = {1};
     double value = 1;
     for (int k = 0; k < finite; ++k) {
       if (k == i) continue;
@@ -50,6 +53,22 @@ constexpr Factors FactorsFor(Role role, int kernel) {
   return matrix;
 }
 
+constexpr Factors FactorsFor(Role role, int kernel, int stride) {
+  if (stride == 1) return ToomCook(role, kernel);
+  const Factors even = ToomCook(role, 2);
+  Factors matrix{};
+  for (int i = 0; i < Side(2, 1); ++i) {
+    for (int j = 0; j < Window(role, 2, 1); ++j) {
+      matrix.at[i][role == kOutput ? j : 2 * j] = even.at[i][j];
+    }
+  }
+  for (int i = 0; i < kStep; ++i) {
+    const int j = role == kOutput ? i : role == kInput ? 2 * i + 1 : 1;
+    matrix.at[Side(2, 1) + i][j] = 1;
+  }
+  return matrix;
+}
+
 /// Calls body(i as a constant) for each i below kCount, which drops M's zeros.
 template <int kCount, typename Body>
 CAFFE_INLINE void Unrolled(const Body& body) {
@@ -59,15 +78,22 @@ CAFFE_INLINE void Unrolled(const Body& body) {
   }
 }
 
-/// The transform along one axis. Opposite points, 1 and 2 and so on, have rows
-/// of M that differ only in the signs of their odd columns.
-template <Role kRole, int kKernel>
+/// The transform along one axis. Without a stride, opposite points (1 and 2,
+/// and so on) have rows of M that differ only in the signs of their odd
+/// columns.
+template <Role kIs, int kKernel, int kStride>
 struct Axis {
-  static constexpr int kSide = Side(kKernel), kWindow = Window(kRole, kKernel);
-  static constexpr Factors kM = FactorsFor(kRole, kKernel);
+  static constexpr Role kRole = kIs;
+  static constexpr int kSide = Side(kKernel, kStride);
+  static constexpr int kWindow = Window(kRole, kKernel, kStride);
+  /// From one window to the next.
+  static constexpr int kAdvance = kRole == kInput ? kStep * kStride : kStep;
+  static constexpr Factors kM = FactorsFor(kRole, kKernel, kStride);
 
-  static constexpr bool Leads(int i) { return i % 2 && i + 1 < kSide; }
-  static constexpr bool Follows(int i) { return i > 0 && i % 2 == 0; }
+  static constexpr bool Leads(int i) {
+    return kStride == 1 && i % 2 && i + 1 < kSide;
+  }
+  static constexpr bool Follows(int i) { return i > 0 && Leads(i - 1); }
 
   /// write(i, sum over j of M[i][j] read(j))
   template <typename Reader, typename Writer>
@@ -125,13 +151,16 @@ struct Axis {
 };
 
 /// Where a tile's window lies, and which of its pixels are within the image.
-template <int kWindow>
+template <typename M>
 struct Corner {
+  static constexpr int kWindow = M::kWindow;
+
   Corner(const Tiling& t, int tile)
       : column(tile % t.tiles[1]),
         row(tile / t.tiles[1] % t.tiles[0]),
         pitch(int64_t{t.size[1]} * t.channels) {
-    const int h = row * kStep - t.pad[0], w = column * kStep - t.pad[1];
+    const int h = row * M::kAdvance - t.pad[0],
+              w = column * M::kAdvance - t.pad[1];
     const int64_t image = tile / t.tiles[1] / t.tiles[0];
     columns = {std::max(-w, 0), std::min(t.size[1] - w, kWindow)};
     for (int i = 0; i < kWindow; ++i) {
@@ -149,20 +178,19 @@ struct Corner {
 };
 
 /// The next tile's pixels are too many streams for the hardware to foresee.
-template <typename T>
+template <typename M, typename T>
 CAFFE_INLINE void FetchNext(const Tiling& t, const T* pixel) {
-  const uintptr_t next = sizeof(T) * kStep * t.channels;
+  const uintptr_t next = sizeof(T) * M::kAdvance * t.channels;
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(pixel) + next));
 }
 
-template <Role kRole, int kKernel, typename T, typename Point>
+template <typename M, typename T, typename Point>
 void ApplyAs(const Tiling t, Range tiles, const T* images, const Points points,
              int64_t row) {
-  using M = Axis<kRole, kKernel>;
   const int64_t stride = points.stride();
   for (int tile = tiles.begin; tile < tiles.end; ++tile, ++row) {
-    const Corner<M::kWindow> corner(t, tile);
+    const Corner<M> corner(t, tile);
     for (int lane = 0; lane < points.columns; lane += kLanes) {
       Point* out =
           static_cast<Point*>(points.values) + row * points.columns + lane;
@@ -171,7 +199,7 @@ void ApplyAs(const Tiling t, Range tiles, const T* images, const Points points,
           [&](int i, int j) CAFFE_INLINED {
             const T* pixel =
                 images + (corner.offsets[i] + j * t.channels + lane);
-            FetchNext(t, pixel);
+            FetchNext<M>(t, pixel);
             return Read(pixel, corner.lanes[i]);
           },
           [&](int point, Vector v)
@@ -180,10 +208,10 @@ void ApplyAs(const Tiling t, Range tiles, const T* images, const Points points,
   }
 }
 
-template <int kKernel, typename Point>
+template <typename M, typename Point>
 void ApplyToFilters(Range filters, const float* taps, const Points points,
                     int64_t row) {
-  using M = Axis<kFilter, kKernel>;
+  constexpr int kKernel = M::kWindow;
   constexpr int kRows = sizeof(float) / sizeof(Point);
   const int64_t stride = points.stride() / kRows, columns = points.columns;
   for (int64_t i = filters.begin; i < filters.end; i += kRows, row += kRows) {
@@ -213,14 +241,14 @@ void ApplyToFilters(Range filters, const float* taps, const Points points,
   }
 }
 
-template <Role kRole, int kKernel, typename T>
+template <typename M, typename T>
 void AdjointAs(const Tiling t, Range tiles, const Points points,
                const Finish finish, T* images, int64_t row) {
-  using M = Axis<kRole, kKernel>;
-  constexpr int kOverlap = M::kWindow - kStep;
+  constexpr Role kRole = M::kRole;
+  constexpr int kOverlap = M::kWindow - M::kAdvance;
   const int64_t stride = points.stride();
   for (int tile = tiles.begin; tile < tiles.end; ++tile, ++row) {
-    const Corner<M::kWindow> corner(t, tile);
+    const Corner<M> corner(t, tile);
     for (int lane = 0; lane < points.columns; lane += kLanes) {
       const float* in =
           static_cast<float*>(points.values) + row * points.columns + lane;
@@ -241,7 +269,7 @@ void AdjointAs(const Tiling t, Range tiles, const Points points,
                      const bool written =
                          kRole == kInput && ((corner.row && i < kOverlap) ||
                                              (corner.column && j < kOverlap));
-                     if (kRole != kFilter) FetchNext(t, pixel);
+                     if (kRole != kFilter) FetchNext<M>(t, pixel);
                      if (written || finish.adds) v += Read(pixel, kLanes);
                      if (kRole == kOutput) v = Rectify(v + bias, finish.slope);
                      Write(v, pixel, kLanes);
@@ -251,36 +279,34 @@ void AdjointAs(const Tiling t, Range tiles, const Points points,
   }
 }
 
-/// Calls body(role, kernel, T()), the first two as integral constants.
+template <Role kRole, typename T, typename Body>
+void WithAxis(const Tiling& t, const Body& body) {
+  t.stride == 2   ? body(Axis<kRole, 3, 2>(), T())
+  : t.kernel == 3 ? body(Axis<kRole, 3, 1>(), T())
+                  : body(Axis<kRole, 5, 1>(), T());
+}
+
+/// Calls body(its Axis, a value of its type).
 template <typename Body>
 void WithTiling(const Tiling& t, const Body& body) {
-  const auto with_kernel = [&](auto role, auto type) {
-    t.kernel == 3 ? body(role, std::integral_constant<int, 3>(), type)
-                  : body(role, std::integral_constant<int, 5>(), type);
-  };
-  if (t.role == kFilter) {
-    return with_kernel(std::integral_constant<Role, kFilter>(), float());
-  }
+  if (t.role == kFilter) return WithAxis<kFilter, float>(t, body);
   WithLanesOf(t.type, [&](auto type) {
-    t.role == kInput
-        ? with_kernel(std::integral_constant<Role, kInput>(), type)
-        : with_kernel(std::integral_constant<Role, kOutput>(), type);
+    t.role == kInput ? WithAxis<kInput, decltype(type)>(t, body)
+                     : WithAxis<kOutput, decltype(type)>(t, body);
   });
 }
 
 void ApplyToTiles(const Tiling& tiling, Range tiles, const void* images,
                   const Points& points, int row) {
-  WithTiling(tiling, [&](auto role, auto kernel, auto type) {
+  WithTiling(tiling, [&](auto axis, auto type) {
+    using M = decltype(axis);
     using T = decltype(type);
     const T* from = static_cast<const T*>(images);
     WithLanesOf(points.type, [&](auto point) {
-      constexpr Role kRole = decltype(role)::value;
-      constexpr int kKernel = decltype(kernel)::value;
-      if constexpr (kRole == kFilter) {
-        ApplyToFilters<kKernel, decltype(point)>(tiles, from, points, row);
+      if constexpr (M::kRole == kFilter) {
+        ApplyToFilters<M, decltype(point)>(tiles, from, points, row);
       } else {
-        ApplyAs<kRole, kKernel, T, decltype(point)>(tiling, tiles, from, points,
-                                                    row);
+        ApplyAs<M, T, decltype(point)>(tiling, tiles, from, points, row);
       }
     });
   });
@@ -288,9 +314,9 @@ void ApplyToTiles(const Tiling& tiling, Range tiles, const void* images,
 
 void AdjointOfTiles(const Tiling& tiling, Range tiles, const Points& points,
                     const Finish& finish, void* images, int row) {
-  WithTiling(tiling, [&](auto role, auto kernel, auto type) {
-    AdjointAs<role(), kernel()>(tiling, tiles, points, finish,
-                                static_cast<decltype(type)*>(images), row);
+  WithTiling(tiling, [&](auto axis, auto type) {
+    AdjointAs<decltype(axis)>(tiling, tiles, points, finish,
+                              static_cast<decltype(type)*>(images), row);
   });
 }
 
