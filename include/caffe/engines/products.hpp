@@ -44,8 +44,9 @@ struct Panels {
   int64_t rows, columns;
   Type type;
 
-  int rows_per_word() const { return type == Type::kFloat ? 1 : 2; }
-  int64_t depth() const { return CeilDiv(rows, rows_per_word()); }
+  int64_t depth() const {
+    return type == Type::kFloat ? rows : CeilDiv(rows, 2);
+  }
   int64_t padded() const { return CeilDiv(columns, kLine) * kLine; }
   size_t bytes() const { return sizeof(float) * depth() * padded(); }
 

@@ -26,7 +26,7 @@ struct PanelProduct {
   Finish finish;       ///< Its bias is not read.
   const float* start;  ///< May be null.
   int64_t start_pitch;
-  Ahead ahead[2] = {};
+  Ahead ahead[2];
 };
 
 struct VectorKernels {

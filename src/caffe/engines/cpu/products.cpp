@@ -86,7 +86,7 @@ class Follower {
       : start_(reinterpret_cast<uintptr_t>(m.values)),
         piece_(m.rows * m.pitch * SizeOf(m.type)) {
     start_ += piece_;
-    piece_ = CeilDiv(piece_, calls);
+    if (calls > 1) piece_ = CeilDiv(piece_, calls);
   }
 
   Ahead Next() { return {std::exchange(start_, start_ + piece_), piece_}; }
@@ -108,8 +108,9 @@ void MultiplyRows(const Matrix& a, const Panels& b, const Matrix& c,
                 step = Piece(b.depth(), few ? 128 : 512);
   alignas(64) float partial[kRows * kWidth];
   for (int64_t row = 0; row < c.rows; row += rows) {
-    Follower more(a.Rows(row, rows),
-                  CeilDiv(c.columns, kWidth) * CeilDiv(b.depth(), step));
+    Follower more(
+        a.Rows(row, rows),
+        few ? 1 : CeilDiv(c.columns, kWidth) * CeilDiv(b.depth(), step));
     const Matrix block = InWholeWords(a.Rows(row, rows));
     for (int64_t column = 0; column < c.columns; column += kWidth) {
       const Panels panel = b.Columns(column);
@@ -117,23 +118,23 @@ void MultiplyRows(const Matrix& a, const Panels& b, const Matrix& c,
       for (int64_t k = 0; k < b.depth(); k += step) {
         const Matrix words = panel.Words().Rows(k, step);
         const bool last = k + step >= b.depth();
-        PanelProduct product{
-            b.type,
-            At(block.values, Type::kFloat, k),
-            block.pitch * int64_t(SizeOf(a.type)),
-            sizeof(float),
-            words,
-            last ? out : Matrix{partial, out.rows, out.columns, kWidth},
-            last ? finish : Finish(),
-            k ? partial : finish.From(column).bias,
-            k ? kWidth : 0};
         Follower panels(words, few ? 2 : 1);
-        product.ahead[0] = panels.Next();
-        product.ahead[1] = few ? panels.Next() : more.Next();
+        Ahead next = panels.Next();
         if (last && column + kWidth >= c.columns && row + rows < c.rows) {
-          product.ahead[0].start = reinterpret_cast<uintptr_t>(b.words);
+          next.start = reinterpret_cast<uintptr_t>(b.words);
         }
-        Kernels().multiply(product);
+        Kernels().multiply(
+            {b.type,
+             At(block.values, Type::kFloat, k),
+             block.pitch * int64_t(SizeOf(a.type)),
+             sizeof(float),
+             words,
+             {last ? out.values : partial, out.rows, out.columns,
+              last ? out.pitch : kWidth, last ? out.type : Type::kFloat},
+             last ? finish : Finish(),
+             k ? partial : finish.From(column).bias,
+             k ? kWidth : 0,
+             {next, few ? panels.Next() : more.Next()}});
       }
     }
   }
