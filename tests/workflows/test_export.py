@@ -56,7 +56,8 @@ def files(tmp_path_factory):
         ({"backbone": "lenet++", "loss": "arcface"}, {"size": 28, "fit": "glyph"}),
         ({"backbone": "mlp", "loss": "center+triplet"}, {"size": 8, "colour": False}),
         ({"backbone": "resnet18", "weights": "none"}, {"size": (38, 33)}),
-        ({"backbone": "resnet50", "weights": "none", "rate": 1e-4}, {"size": 32}),
+        # On last maps of one pixel, BatchNorm would magnify any runtime's rounding.
+        ({"backbone": "resnet50", "weights": "none", "rate": 1e-4}, {"size": 64}),
     ],
     ids=lambda values: "-".join(map(str, values.values())),
 )
