@@ -172,9 +172,8 @@ class Worker:
     @classmethod
     def warm_up(cls) -> tuple[list[float], float]:
         """The first losses, and the memory that the net and its steps took."""
-        ctypes.CDLL(None).malloc_trim(
-            0
-        )  # The weights that were sent are no part of it.
+        # The weights that were sent are no part of it.
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         losses = [cls.solver.step() for _ in range(3)]
         return losses, cls.used_mb("VmHWM") - cls.idle_mb

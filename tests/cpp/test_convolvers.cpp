@@ -124,7 +124,7 @@ class Convolvers : public testing::Test {
       EXPECT_LT(back.Gap(dx), most);
       EXPECT_LT(sums.Gap(dw), most);
       if (trainer->can_add()) {
-        trainer->Backward(in.get(), weights.floats(), diff.get(), back.get(),
+        trainer->Backward(nullptr, weights.floats(), diff.get(), back.get(),
                           true, nullptr);
         Values twice = dx;
         for (double& value : twice) value *= 2;

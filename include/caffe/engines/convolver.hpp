@@ -78,7 +78,8 @@ class Convolver {
   virtual void Forward(const void* x, const float* w, const float* bias,
                        void* y) = 0;
 
-  /// Adds to dw, and overwrites dx or `adds` to it. Either may be null.
+  /// Adds to dw, and overwrites dx or `adds` to it. Either may be null, and
+  /// without dw so may x.
   virtual void Backward(const void* x, const float* w, const void* dy, void* dx,
                         bool adds, float* dw) = 0;
   virtual bool can_add() const { return true; }

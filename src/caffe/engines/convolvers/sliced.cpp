@@ -48,8 +48,9 @@ class SlicedConvolver : public Convolver {
         std::vector<size_t>(slices_.size() - 1, count * sizeof(float)));
     ForEachShare(slices_.size(), [&](int i) {
       if (i > 0) std::fill_n(sums[i - 1], count, 0.f);
-      slices_[i]->Backward(In(x, i), w, Out(dy, i), dx ? In(dx, i) : nullptr,
-                           adds, dw && i > 0 ? sums[i - 1] : dw);
+      slices_[i]->Backward(dw ? In(x, i) : nullptr, w, Out(dy, i),
+                           dx ? In(dx, i) : nullptr, adds,
+                           dw && i > 0 ? sums[i - 1] : dw);
     });
     ForEachPiece(count, [&](int64_t at, int size) {
       for (const float* sum : sums) AddFloats(size, sum + at, dw + at);

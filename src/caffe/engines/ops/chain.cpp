@@ -42,7 +42,7 @@ class ChainOp : public Op {
             chain.prelu->layer_param().prelu_param().channel_shared()),
         by_channel_(chain.norm || chain.scale ||
                     (chain.prelu && !shared_slope_)),
-        // After a sum, x no longer tells the side of the bend, but y does.
+        // After a sum, only y tells the side of the bend.
         gates_by_output_(
             chain.relu && (chain.sum || !by_channel_) &&
             chain.relu->layer_param().relu_param().negative_slope() >= 0),

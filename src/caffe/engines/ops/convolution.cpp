@@ -91,9 +91,10 @@ class ConvolutionOp : public Op {
     Tensor& dx = call.results[0].tensor;
     const bool adds = bool(dx);
     if (call.results[0].wanted && !adds) call.Make(0, format_);
-    const Tensor x = saved[0] ? saved[0] : saved[0].remake();
+    float* dw = Gradient(&layer_, 0);
+    const Tensor x = dw && !saved[0] ? saved[0].remake() : saved[0];
     convolver_->Backward(x.values(), Data(*layer_.blobs()[0]), dy.values(),
-                         dx.values(), adds, Gradient(&layer_, 0));
+                         dx.values(), adds, dw);
   }
 
   bool AddsTo(const Tensor& gradient) const override {
