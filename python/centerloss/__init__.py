@@ -19,37 +19,37 @@ if TYPE_CHECKING:
     from centerloss.nets.builder import build_prototxts as build_prototxts
     from centerloss.nets.head import add_joint_head as add_joint_head
     from centerloss.recipe import Recipe as Recipe
-    from centerloss.runs.answers import UNKNOWN as UNKNOWN
-    from centerloss.runs.gallery import Gallery as Gallery
-    from centerloss.runs.model import Model as Model
-    from centerloss.workflows.calibration import calibrate as calibrate
-    from centerloss.workflows.comparison import compare as compare
-    from centerloss.workflows.conversion import convert as convert
-    from centerloss.workflows.conversion import convert_digits as convert_digits
-    from centerloss.workflows.evaluation import evaluate as evaluate
-    from centerloss.workflows.importing import import_model as import_model
-    from centerloss.workflows.suspects import find_suspects as find_suspects
-    from centerloss.workflows.training import train as train
+    from centerloss.inference.answers import UNKNOWN as UNKNOWN
+    from centerloss.inference.gallery import Gallery as Gallery
+    from centerloss.inference.model import Model as Model
+    from centerloss.evaluation.calibrate import calibrate as calibrate
+    from centerloss.comparison.compare import compare as compare
+    from centerloss.data.conversion import convert as convert
+    from centerloss.data.conversion import convert_digits as convert_digits
+    from centerloss.evaluation.evaluate import evaluate as evaluate
+    from centerloss.interchange.importing import import_model as import_model
+    from centerloss.evaluation.suspects import find_suspects as find_suspects
+    from centerloss.training.train import train as train
 
 _HOMES = {
     "Centers": "metrics.centers",
     "Dataset": "data.dataset",
     "Error": "errors",
-    "Gallery": "runs.gallery",
-    "Model": "runs.model",
+    "Gallery": "inference.gallery",
+    "Model": "inference.model",
     "Recipe": "recipe",
-    "UNKNOWN": "runs.answers",
+    "UNKNOWN": "inference.answers",
     "add_joint_head": "nets.head",
     "build_prototxts": "nets.builder",
-    "calibrate": "workflows.calibration",
-    "compare": "workflows.comparison",
-    "convert": "workflows.conversion",
-    "convert_digits": "workflows.conversion",
+    "calibrate": "evaluation.calibrate",
+    "compare": "comparison.compare",
+    "convert": "data.conversion",
+    "convert_digits": "data.conversion",
     "download_mnist": "data.readers.mnist",
-    "evaluate": "workflows.evaluation",
-    "find_suspects": "workflows.suspects",
-    "import_model": "workflows.importing",
-    "train": "workflows.training",
+    "evaluate": "evaluation.evaluate",
+    "find_suspects": "evaluation.suspects",
+    "import_model": "interchange.importing",
+    "train": "training.train",
 }
 __all__ = list(_HOMES)
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import centerloss
-from centerloss import summary
+from centerloss.evaluation import summary
 from centerloss.cli import options
 from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given, world
 from centerloss.recipe import BACKBONES, Recipe

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import centerloss
-from centerloss import summary
+from centerloss.evaluation import summary
 from centerloss.cli import options
 from centerloss.cli.data import reading
 from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given
@@ -51,7 +51,7 @@ def evaluate(data: Path, out: Path | None, overwrite: bool, **rest: Any) -> None
 
     DATA is anything that convert reads or wrote. Classes are matched by name.
     """
-    from centerloss.workflows.evaluation import evaluate_into_run
+    from centerloss.evaluation.evaluate import evaluate_into_run
 
     model = _model(rest)
     if out is None:
@@ -91,7 +91,7 @@ def embed(images: tuple[Path, ...], out: Path, **rest: Any) -> None:
 
     IMAGES are files, folders or data sets. A .json file beside it names the rows.
     """
-    from centerloss.runs.feature_file import write_features
+    from centerloss.inference.feature_file import write_features
 
     rows, unreadable = write_features(_model(rest), images, out, **given(rest))
     click.echo(f"Wrote {rows:,} rows to {out}, named in {out.with_suffix('.json')}")
@@ -147,7 +147,7 @@ def predict(
 def _gallery(
     model: Any, path: Path, far: float | None, pattern: str | None
 ) -> tuple[Any, float]:
-    from centerloss.runs.gallery import FAR, Gallery, is_gallery
+    from centerloss.inference.gallery import FAR, Gallery, is_gallery
 
     if is_gallery(path):
         gallery = Gallery.open(path, model)
@@ -226,7 +226,7 @@ def enrol(
     An image's class is its class folder, or else the name of its file.
     """
     from centerloss.files import check_output
-    from centerloss.runs.gallery import FAR, KIND, Gallery, is_gallery
+    from centerloss.inference.gallery import FAR, KIND, Gallery, is_gallery
 
     if not (images or remove):
         raise click.UsageError("give IMAGES or --remove")

@@ -1,0 +1,1 @@
+"""`compare`: several losses or lambdas, trained and scored alike."""

@@ -1,0 +1,1 @@
+"""`evaluate`, `calibrate` and `suspects`: how well a model does on labelled data."""

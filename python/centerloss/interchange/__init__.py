@@ -1,0 +1,1 @@
+"""`import` and `export`: models to and from other programs."""

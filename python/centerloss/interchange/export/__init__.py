@@ -1,0 +1,56 @@
+"""A model for other runtimes: ONNX, Caffe 1.0, and the preparation of its images."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from centerloss.data import prepare
+from centerloss.interchange.export.caffe import write_caffe
+from centerloss.files import Kind, PathLike, replacing, write_json
+from centerloss.metrics.arrays import SIMILARITY
+from centerloss.nets import loading
+from centerloss.nets.filling import check_weights
+from centerloss.inference.model import Model
+from centerloss.run import CENTERS
+
+MARKER = "model.json"
+KIND = Kind(
+    "export",
+    MARKER,
+    keys=("feature", "format", "classes"),
+    version1=("deploy.prototxt", "model.caffemodel", "centers.npy"),
+)
+
+
+def export(
+    model: Model, out: PathLike, overwrite: bool = False, onnx: bool = True
+) -> None:
+    run, calibration = model.run, model.calibration
+    description = {
+        "feature": run.feature,
+        "format": asdict(run.format),
+        "mean": run.mean,
+        "scale": run.scale,
+        "similarity": SIMILARITY,
+        "threshold": None,
+        **(calibration.describe() if calibration else {}),
+        "classes": model.classes,
+    }
+    inputs = [run.path, model.weights]
+    with replacing(Path(out), KIND, overwrite, inputs) as stage, loading.device(False):
+        net = loading.make_net(run.backbone())
+        check_weights(net, model.layer_weights, model.weights)
+        shapes = {name: tuple(blob.shape) for name, blob in net.blobs.items()}
+        del net
+        if onnx:
+            from centerloss.interchange.export.onnx import write_onnx
+
+            write_onnx(model, shapes, description, stage / "model.onnx")
+        write_caffe(model, shapes, stage)
+        if CENTERS in model.tables:
+            np.save(stage / "centers.npy", model.centers.vectors)
+        if not run.format.is_vector:
+            shutil.copyfile(prepare.__file__, stage / "prepare.py")
+        write_json(stage / MARKER, description)

@@ -1,0 +1,1 @@
+"""`train`: setting up a run, stepping its solver and watching it."""
