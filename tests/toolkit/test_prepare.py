@@ -147,9 +147,11 @@ def test_a_200_megapixel_photo_is_read_and_a_larger_claim_refused():
         size = small.index(b"\xff\xc0") + 5
         return small[:size] + struct.pack(">HH", height, width) + small[size + 4 :]
 
+    limit = Image.MAX_IMAGE_PIXELS
     assert (ImageFormat(1, 8, 8).load(claiming(16320, 12240)) == 128).all()
     with pytest.raises(ImageError, match="500 megapixels"):
         ImageFormat(1, 8, 8).load(claiming(60000, 60000))
+    assert limit == Image.MAX_IMAGE_PIXELS  # The caller's own guard still stands.
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import io
 import json
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFilter, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
 
 # A file, a file's bytes, a PIL image, or an array of (rows, columns[, RGB[A]]).
 Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
@@ -32,6 +33,13 @@ _WORKING_SIDE = 768
 _GRID = 32  # Cells along the longer side in the estimate of the paper's brightness.
 _HAZE = 24  # In grey levels, at most.
 _LEAST_CONTRAST = 0.08
+_PILLOWS_LIMIT = threading.Lock()
+if hasattr(os, "register_at_fork"):  # An exported model also runs on Windows.
+    os.register_at_fork(
+        before=_PILLOWS_LIMIT.acquire,
+        after_in_parent=_PILLOWS_LIMIT.release,
+        after_in_child=_PILLOWS_LIMIT.release,
+    )
 
 
 class ImageError(ValueError):
@@ -134,9 +142,14 @@ def _opened(image: Any) -> Iterator[Image.Image]:
 def _decoder(file: IO[bytes]) -> Image.Image:
     if file.read(3) != b"\xff\xd8\xff":
         return Image.open(file)
-    # Image.open refuses the largest phone photos, though a draft of one is small.
-    file.seek(0)
-    picture = JpegImagePlugin.JpegImageFile(file)
+    # Pillow refuses the largest phone photos, though a draft of one is small. Its limit
+    # is the whole process's, so it is lifted only while the header is read.
+    with _PILLOWS_LIMIT:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            picture = Image.open(file, formats=["JPEG"])
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
     if picture.width * picture.height > MAX_JPEG_PIXELS:
         raise ImageError(
             f"it is {picture.width}x{picture.height}, and the limit is "
