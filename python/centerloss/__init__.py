@@ -12,23 +12,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from centerloss.comparison.compare import compare as compare
+    from centerloss.data.conversion import convert as convert
+    from centerloss.data.conversion import convert_digits as convert_digits
     from centerloss.data.dataset import Dataset as Dataset
     from centerloss.data.readers.mnist import download_mnist as download_mnist
     from centerloss.errors import Error as Error
+    from centerloss.evaluation.calibrate import calibrate as calibrate
+    from centerloss.evaluation.evaluate import evaluate as evaluate
+    from centerloss.evaluation.suspects import find_suspects as find_suspects
+    from centerloss.inference.answers import UNKNOWN as UNKNOWN
+    from centerloss.inference.gallery import Gallery as Gallery
+    from centerloss.inference.model import Model as Model
+    from centerloss.interchange.importing import import_model as import_model
     from centerloss.metrics.centers import Centers as Centers
     from centerloss.nets.builder import build_prototxts as build_prototxts
     from centerloss.nets.head import add_joint_head as add_joint_head
     from centerloss.recipe import Recipe as Recipe
-    from centerloss.inference.answers import UNKNOWN as UNKNOWN
-    from centerloss.inference.gallery import Gallery as Gallery
-    from centerloss.inference.model import Model as Model
-    from centerloss.evaluation.calibrate import calibrate as calibrate
-    from centerloss.comparison.compare import compare as compare
-    from centerloss.data.conversion import convert as convert
-    from centerloss.data.conversion import convert_digits as convert_digits
-    from centerloss.evaluation.evaluate import evaluate as evaluate
-    from centerloss.interchange.importing import import_model as import_model
-    from centerloss.evaluation.suspects import find_suspects as find_suspects
     from centerloss.training.train import train as train
 
 _HOMES = {

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn import metrics
 from samples import TINY, pattern, run_cli, write_folders
+from sklearn import metrics
 
 import centerloss
 from centerloss import Error, Model

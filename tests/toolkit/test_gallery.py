@@ -3,8 +3,8 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn.metrics.pairwise import cosine_similarity
 from samples import pattern, run_cli, write_folders
+from sklearn.metrics.pairwise import cosine_similarity
 
 import centerloss
 from centerloss import UNKNOWN, Error, Gallery, Model

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from pytorch_metric_learning import losses as peers
-from torch.nn import functional as F
 from samples import TINY, run_cli
+from torch.nn import functional as F
 
 import caffe
 import centerloss

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from torch.nn import functional as F
 from samples import write_folders
+from torch.nn import functional as F
 
 import centerloss
 from centerloss import Error

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn import metrics
 from samples import TINY, pattern, run_cli
+from sklearn import metrics
 
 import caffe
 import centerloss

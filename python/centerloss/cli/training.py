@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 import centerloss
-from centerloss.evaluation import summary
 from centerloss.cli import options
 from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given, world
+from centerloss.evaluation import summary
 from centerloss.recipe import BACKBONES, Recipe
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 import centerloss
-from centerloss.evaluation import summary
 from centerloss.cli import options
 from centerloss.cli.data import reading
 from centerloss.cli.options import EXISTING, PATH, Command, Numbers, given
+from centerloss.evaluation import summary
 from centerloss.report import log
 
 _SUSPECTS_PRINTED = 10

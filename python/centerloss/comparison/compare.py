@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from centerloss import objectives
+from centerloss import run as runs
+from centerloss.comparison import results as compared_results
+from centerloss.comparison.data import FOLDER, SPLIT, ComparedData
+from centerloss.comparison.results import Results, Variant
 from centerloss.data.dataset import KIND as DATA_KIND
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
@@ -23,15 +27,11 @@ from centerloss.files import (
     write_json,
     written,
 )
+from centerloss.inference.model import Model
 from centerloss.nets.loading import SNAPSHOTS, device
 from centerloss.recipe import DIGITS_RECIPE, Recipe, with_recipe
 from centerloss.report import log
-from centerloss import run as runs
-from centerloss.inference.model import Model
 from centerloss.run import Run
-from centerloss.comparison import results as compared_results
-from centerloss.comparison.data import FOLDER, SPLIT, ComparedData
-from centerloss.comparison.results import Results, Variant
 from centerloss.training.in_place import REPLACEMENT, claim, discard
 from centerloss.training.resuming import check_same_job, point_files
 from centerloss.training.starting import Sets, choose_recipe, parent_run

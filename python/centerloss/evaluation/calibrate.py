@@ -7,13 +7,13 @@ import numpy as np
 from centerloss.data.opening import Data, open_data
 from centerloss.data.source import Source
 from centerloss.errors import Error
+from centerloss.evaluation.exposure import Exposure, computed_on, same_names
 from centerloss.files import PathLike, replacing
-from centerloss.metrics.verification import all_pairs, lowest_far
-from centerloss.report import log
 from centerloss.inference import calibration
 from centerloss.inference.calibration import Calibration
-from centerloss.evaluation.exposure import Exposure, computed_on, same_names
 from centerloss.inference.model import Model
+from centerloss.metrics.verification import all_pairs, lowest_far
+from centerloss.report import log
 
 MOST_IMAGES = 20_000
 

@@ -11,6 +11,9 @@ from centerloss.data.opening import Data, open_data
 from centerloss.data.pairs import is_packed_pairs, read_pairs
 from centerloss.data.source import Source
 from centerloss.errors import Error
+from centerloss.evaluation.exposure import same_names
+from centerloss.evaluation.scoring import Scorer, Scores
+from centerloss.evaluation.sections import Row, Section, described
 from centerloss.files import (
     Kind,
     PathLike,
@@ -19,15 +22,12 @@ from centerloss.files import (
     write_csv,
     write_json,
 )
+from centerloss.inference.calibration import check_rate
+from centerloss.inference.model import Model
 from centerloss.metrics.verification import FARS
 from centerloss.plots import scores as plots
 from centerloss.plots.features import draw_features
 from centerloss.plots.sheets import draw_sheet
-from centerloss.inference.calibration import check_rate
-from centerloss.evaluation.exposure import same_names
-from centerloss.inference.model import Model
-from centerloss.evaluation.scoring import Scorer, Scores
-from centerloss.evaluation.sections import Row, Section, described
 
 MARKER = "evaluation.json"
 KIND = Kind(

@@ -8,10 +8,10 @@ import numpy as np
 from centerloss.data import index
 from centerloss.data.source import Source
 from centerloss.errors import Error
-from centerloss.metrics.arrays import Labels, Mask
-from centerloss.report import log
 from centerloss.inference.embedded import Embedded
 from centerloss.inference.model import Model
+from centerloss.metrics.arrays import Labels, Mask
+from centerloss.report import log
 
 
 class Exposure:

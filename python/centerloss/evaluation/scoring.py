@@ -15,14 +15,14 @@ import numpy as np
 from centerloss.data.pairs import Pairs
 from centerloss.data.source import JUNK, Source
 from centerloss.errors import Error
-from centerloss.metrics.arrays import SIMILARITY, Labels, Mask
-from centerloss.report import log
+from centerloss.evaluation import sections
+from centerloss.evaluation.exposure import Exposure, computed_on
+from centerloss.evaluation.sections import Section
 from centerloss.inference.backbone import digest_arrays
 from centerloss.inference.embedded import Embedded
-from centerloss.evaluation.exposure import Exposure, computed_on
 from centerloss.inference.model import Model
-from centerloss.evaluation import sections
-from centerloss.evaluation.sections import Section
+from centerloss.metrics.arrays import SIMILARITY, Labels, Mask
+from centerloss.report import log
 
 _TRAINED_IMAGES = "training images"
 _TRAINED_CLASSES = "images of trained classes"

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from centerloss.data.source import Source
+from centerloss.inference.backbone import digest_arrays
+from centerloss.inference.embedded import Embedded
+from centerloss.inference.model import Model
 from centerloss.metrics import classification
 from centerloss.metrics.arrays import (
     Floats,
@@ -22,9 +25,6 @@ from centerloss.metrics.retrieval import Part, retrieve
 from centerloss.metrics.verification import Roc, all_pairs, fold_verdicts
 from centerloss.plots.features import MAX_CLASSES, Cloud
 from centerloss.plots.sheets import Sheet, Tile
-from centerloss.inference.backbone import digest_arrays
-from centerloss.inference.embedded import Embedded
-from centerloss.inference.model import Model
 from centerloss.run import CENTERS, CLASSIFIER
 
 _CONFUSED_PAIRS = 15

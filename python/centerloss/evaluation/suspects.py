@@ -8,14 +8,14 @@ import numpy as np
 
 from centerloss.data.opening import Data, open_data
 from centerloss.errors import Error
+from centerloss.evaluation.exposure import computed_on
 from centerloss.files import Kind, PathLike, replacing, write_csv, write_json
+from centerloss.inference.embedded import Embedded
+from centerloss.inference.model import Model
 from centerloss.metrics.arrays import SIMILARITY, similarities
 from centerloss.metrics.classification import doubt_labels
 from centerloss.plots.sheets import Sheet, Tile, draw_sheet
 from centerloss.report import log
-from centerloss.inference.embedded import Embedded
-from centerloss.evaluation.exposure import computed_on
-from centerloss.inference.model import Model
 
 MARKER = "suspects.json"
 KIND = Kind("list of suspects", MARKER)

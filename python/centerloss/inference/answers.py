@@ -9,9 +9,9 @@ import numpy as np
 
 from centerloss.data.source import Source
 from centerloss.errors import Error
+from centerloss.inference.embedded import Output
 from centerloss.metrics.arrays import Floats, Labels, similarities
 from centerloss.metrics.tables import ClassTable
-from centerloss.inference.embedded import Output
 
 UNKNOWN = "unknown"
 _BATCHES_AT_ONCE, _ANSWERS_AT_ONCE = 32, 2**18

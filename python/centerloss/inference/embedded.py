@@ -11,8 +11,8 @@ import numpy as np
 from centerloss.data.batches import Batch
 from centerloss.data.index import Hashes
 from centerloss.data.source import Source
-from centerloss.metrics.arrays import Floats, Labels, Mask, blocks
 from centerloss.inference.backbone import Features
+from centerloss.metrics.arrays import Floats, Labels, Mask, blocks
 
 
 class Output(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 from centerloss.data.opening import Inputs, open_images
 from centerloss.errors import Error
 from centerloss.files import read_json, whole_file, write_json
-from centerloss.metrics.arrays import SIMILARITY
 from centerloss.inference.model import Model
+from centerloss.metrics.arrays import SIMILARITY
 
 
 class Written(NamedTuple):

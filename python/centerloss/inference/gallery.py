@@ -13,13 +13,13 @@ from centerloss.data.opening import Data, Inputs, open_data, open_images, paths_
 from centerloss.data.source import UNLABELLED, Source
 from centerloss.errors import Error
 from centerloss.files import Kind, PathLike, read_json, replacing, write_json
-from centerloss.metrics.arrays import Labels, blocks, rows_of
-from centerloss.metrics.centers import Centers, class_means, read_only
-from centerloss.metrics.identification import lowest_stranger_rate, threshold_for
 from centerloss.inference import calibration
 from centerloss.inference.answers import UNKNOWN, Prediction, rank
 from centerloss.inference.calibration import Calibration, read_array
 from centerloss.inference.model import Model
+from centerloss.metrics.arrays import Labels, blocks, rows_of
+from centerloss.metrics.centers import Centers, class_means, read_only
+from centerloss.metrics.identification import lowest_stranger_rate, threshold_for
 
 MARKER = "gallery.json"
 KIND = Kind("gallery", MARKER)

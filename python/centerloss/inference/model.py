@@ -13,16 +13,16 @@ from centerloss.data.opening import Data, Input, Inputs, open_data, open_images
 from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.files import PathLike, written
-from centerloss.metrics.arrays import rows_of, similarities
-from centerloss.metrics.centers import Centers, class_means, read_only
-from centerloss.metrics.tables import ClassTable
-from centerloss.nets.weights import Weights, copy_with, read_weights
-from centerloss.report import log, progress
 from centerloss.inference import calibration, embedded
 from centerloss.inference.answers import Prediction, Verdict, check_width, rank
 from centerloss.inference.backbone import Backbone, Features
 from centerloss.inference.calibration import Calibration
 from centerloss.inference.embedded import Embedded, Output
+from centerloss.metrics.arrays import rows_of, similarities
+from centerloss.metrics.centers import Centers, class_means, read_only
+from centerloss.metrics.tables import ClassTable
+from centerloss.nets.weights import Weights, copy_with, read_weights
+from centerloss.report import log, progress
 from centerloss.run import CENTERS, CLASSIFIER, KIND, Run
 
 _BATCH_PIXELS = 500_000

@@ -17,12 +17,12 @@ from centerloss.data.images import ImageFormat
 from centerloss.data.readers.tables import numbered_lines
 from centerloss.errors import Error
 from centerloss.files import PathLike, check_output, replacing
+from centerloss.inference.model import Model
+from centerloss.interchange.foreign import Found, find_centers, find_classifiers
 from centerloss.nets import loading
 from centerloss.nets.filling import filled_net
-from centerloss.interchange.foreign import Found, find_centers, find_classifiers
 from centerloss.nets.weights import Weights, read_weights
 from centerloss.report import log
-from centerloss.inference.model import Model
 from centerloss.run import CENTERS, CLASSIFIER, KIND, Run, Table
 
 Names = PathLike | Sequence[str]

@@ -16,10 +16,10 @@ from centerloss.files import (
     own_files,
     written,
 )
+from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.report import log
-from centerloss.inference.model import Model
 from centerloss.run import KIND, MARKER, Run, has_weights, snapshots_in
 from centerloss.training.in_place import REPLACEMENT, discard
 from centerloss.training.resuming import point_files, resume_run

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
+from centerloss.evaluation.scoring import Scorer
+from centerloss.evaluation.summary import figures
 from centerloss.files import read_json, write_json, written
+from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.report import log
-from centerloss.inference.model import Model
 from centerloss.run import KIND, Run
-from centerloss.evaluation.summary import figures
 from centerloss.training.in_place import claim
-from centerloss.evaluation.scoring import Scorer
 
 _HISTORY, _CURVES, _EVENTS = "history.json", "curves.png", "tensorboard"
 _WATCHED = ".watched.caffemodel"

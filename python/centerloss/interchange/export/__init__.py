@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from centerloss.data import prepare
-from centerloss.interchange.export.caffe import write_caffe
 from centerloss.files import Kind, PathLike, replacing, write_json
+from centerloss.inference.model import Model
+from centerloss.interchange.export.caffe import write_caffe
 from centerloss.metrics.arrays import SIMILARITY
 from centerloss.nets import loading
 from centerloss.nets.filling import check_weights
-from centerloss.inference.model import Model
 from centerloss.run import CENTERS
 
 MARKER = "model.json"

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from caffe.proto import caffe_pb2
+from centerloss.inference.model import Model
 from centerloss.interchange.export.stock import NotStock, Shapes, stock_layers
 from centerloss.nets import loading
 from centerloss.nets.filling import filled_net
 from centerloss.nets.plain import plain
 from centerloss.report import log
-from centerloss.inference.model import Model
 
 
 def write_caffe(model: Model, shapes: Shapes, folder: Path) -> None:

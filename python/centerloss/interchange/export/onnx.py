@@ -10,12 +10,17 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from centerloss.errors import Error
+from centerloss.inference.model import Model
 from centerloss.interchange.export.graph import Graph
-from centerloss.interchange.export.operators import OPERATORS, Call, Unsupported, unit_length
+from centerloss.interchange.export.operators import (
+    OPERATORS,
+    Call,
+    Unsupported,
+    unit_length,
+)
 from centerloss.interchange.export.stock import Shapes
 from centerloss.metrics.tables import ClassTable
 from centerloss.nets.plain import plain, unit_rows
-from centerloss.inference.model import Model
 from centerloss.run import CENTERS, CLASSIFIER, Run
 
 # Old enough for any runtime in use, and they fix what each operator means.
