@@ -24,6 +24,7 @@ std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape&, Device&,
                                               GpuQueue&) {
   return {};
 }
+bool TripsOneDnn(const ConvShape&) { return false; }
 bool CpuDevice::has_bfloat() const { return true; }
 bool CardHasBfloat() { return true; }
 
@@ -90,23 +91,19 @@ struct Images {
 
 TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
   // Part of a block, several blocks for a channel, many channels, and one.
-  const ChannelLayout layouts[] = {
+  const Transposition layouts[] = {
       {7, 3, 1}, {3, 2, 701}, {2, 35, 3}, {3, 1, 9}};
   for (int form = 0; form < 16; ++form) {
-    const ChannelLayout in_caffe = layouts[form / 4];
+    Transposition shape = layouts[form / 4];
     const bool measured = form % 2 == 0, tail = form % 4 < 2;
     const Type type = form % 3 == 2 ? Type::kBfloat : Type::kFloat;
     SCOPED_TRACE(testing::Message() << "form " << form);
     ExpectSameOnBoth(type, [&](Device& device) -> std::vector<Values> {
       std::minstd_rand random(1);
-      const int count = in_caffe.count(), c = in_caffe.channels;
-      ChannelLayout layout = in_caffe;
-      layout.type = type;
-      Transposition shape{1, 1, count, Type::kFloat, type};
-      if (device.channels_last()) {
-        shape = {layout.outer, c, layout.inner, Type::kFloat, type};
-        layout.outer *= std::exchange(layout.inner, 1);
-      }
+      shape.to = type;
+      const ChannelLayout layout{shape.matrices * shape.columns, shape.rows,
+                                 type};
+      const int count = layout.count(), c = layout.channels;
       Images x(device, Draw(random, count, 2), shape);
       Images dy(device, Draw(random, count, 0.2), shape);
       Images y(device, Draw(random, count), shape);
@@ -180,7 +177,7 @@ TEST(EmulatedEngines, OnlyTheSameWorkIsReplayed) {
   Values total{0}, one{1}, two{2};
   const auto add = [&](const Values& term) {
     for (int i = 0; i < 5; ++i) {
-      device->Map({1, 1, 1}, {}, total.data(), term.data(), total.data());
+      device->Map({1, 1}, {}, total.data(), term.data(), total.data());
     }
   };
   emulation::captures = emulation::replays = 0;

@@ -66,8 +66,8 @@ class PackedWeights {
   std::vector<std::pair<std::any, Memory>> packings_;
 };
 
-/// One way to compute a convolution of one shape. Images are in the device's
-/// layout, and weights in Caffe's.
+/// One way to compute a convolution of one shape. Images have their channels
+/// last, and weights are in Caffe's layout.
 class Convolver {
  public:
   virtual ~Convolver() = default;

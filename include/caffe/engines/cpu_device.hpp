@@ -12,6 +12,12 @@ class CpuDevice final : public Device {
   using Device::Device;
 
   bool has_bfloat() const override;
+  bool packs_weights() const override { return true; }
+  /// That costs little more than fetching the result from memory.
+  bool recomputes_maps() const override { return true; }
+  bool CanConvolve(const ConvShape& shape) override {
+    return !TripsOneDnn(shape);
+  }
   std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
     return MakeCpuConvolver(shape);
   }

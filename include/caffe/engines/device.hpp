@@ -15,14 +15,12 @@
 
 namespace caffe::engines {
 
-/// An array of shape (outer, channels, inner). With the channels last, as they
-/// always are on the CPU, inner is 1.
+/// Images with their channels last: an array of shape (outer, channels).
 struct ChannelLayout {
-  int outer, channels, inner;
+  int outer, channels;
   Type type = Type::kFloat;
 
-  int64_t per_channel() const { return int64_t{outer} * inner; }
-  int64_t count() const { return per_channel() * channels; }
+  int64_t count() const { return int64_t{outer} * channels; }
 };
 
 /// BatchNorm, Scale, a sum and a rectifier as one function of each value:
@@ -149,14 +147,18 @@ class Device {
       : pool(std::move(allocate)) {}
   virtual ~Device() = default;
 
-  /// Otherwise images are in Caffe's layout, and there is no pooling.
-  virtual bool channels_last() const { return true; }
   virtual bool has_bfloat() const = 0;
+  /// Whether its convolvers take packed shapes, for inference.
+  virtual bool packs_weights() const = 0;
+  /// Whether to run a Map again for the backward pass, and not save its result.
+  virtual bool recomputes_maps() const = 0;
 
   /// A device may hold work back until Submit. Discard drops that work.
   virtual void Submit() {}
   virtual void Discard() {}
 
+  /// A shape that the device cannot convolve is left to Caffe's own layer.
+  virtual bool CanConvolve(const ConvShape& shape) = 0;
   virtual std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) = 0;
 
   virtual void Transpose(Transposition shape, const void* from, void* to) = 0;
@@ -194,8 +196,7 @@ class Device {
 
 std::unique_ptr<Device> MakeCpuDevice();
 
-/// In GPU builds. With `graphs`, the channels are last and the work is replayed
-/// as CUDA graphs.
+/// In GPU builds. With `graphs`, the work is replayed as CUDA graphs.
 std::unique_ptr<Device> MakeGpuDevice(bool graphs);
 
 /// One parameter's step:

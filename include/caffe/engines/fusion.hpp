@@ -21,6 +21,7 @@ struct Graph {
   }
 
   const Net<float>& net;
+  Type precision = Type::kFloat;
   bool backward = true;
   std::vector<bool> watched;  ///< For each blob: someone may look at it.
 };
@@ -45,7 +46,7 @@ struct Stage {
 };
 
 /// The longest stage that starts at layer `first` and ends by `last`.
-Stage StageAt(const Graph& graph, const Device& device, int first, int last);
+Stage StageAt(const Graph& graph, Device& device, int first, int last);
 
 }  // namespace caffe::engines
 

@@ -25,7 +25,6 @@ class GpuQueue {
   using Work = std::function<void(cudaStream_t)>;
 
   explicit GpuQueue(bool graphs) : graphs_(graphs) {}
-  bool graphs() const { return graphs_; }
 
   /// The bytes of `key` must settle all that `work` does. Padding in them would
   /// only make equal work look different.

@@ -22,7 +22,7 @@ struct Call {
     Tensor tensor;
   };
 
-  /// Images take the device's layout and the net's precision. Vectors, such as
+  /// Images have their channels last, in the net's precision. Vectors, such as
   /// features, stay in float.
   Format FormatFor(Dims dims) const;
 
@@ -82,9 +82,10 @@ struct Chain {
 
 std::unique_ptr<Op> MakeChain(const Chain& chain);
 
-/// Only for inference on the CPU may a chain follow, folded into the weights.
+/// Only where the device packs weights may a chain follow, folded into them.
 /// It has no PReLU, and measures nothing.
-std::unique_ptr<Op> MakeConvolution(Convolution& layer, const Chain& tail);
+std::unique_ptr<Op> MakeConvolution(Convolution& layer, const Chain& tail,
+                                    Device& device, Type precision);
 
 std::unique_ptr<Op> MakePooling(const Pooling& layer);
 std::unique_ptr<Op> MakeSplit(const Blob<float>& bottom, const Blobs& tops);

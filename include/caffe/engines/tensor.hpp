@@ -67,7 +67,10 @@ struct Tensor {
   bool Has(Format other) const;
   /// Whether nobody else will read it, so that it may be overwritten.
   bool spare() const { return home == kPool && memory.use_count() == 1; }
-  ChannelLayout layout() const;
+  /// For a tensor with its channels last.
+  ChannelLayout layout() const {
+    return {dims.images * dims.pixels, dims.channels, format.type};
+  }
 
   void CopyTo(Device& device, const Tensor& other) const;
   /// Leaves the values in the blob too, in Caffe's form.

@@ -108,18 +108,16 @@ bool IsByChannel(const LayerParameter& layer) {
          layer.scale_param().num_axes() == 1;
 }
 
-/// With `all` false, only the layers that gain on Caffe's layout too.
-Chain TakeChain(StageBuilder& builder, bool all) {
+Chain TakeChain(StageBuilder& builder) {
   Chain chain;
   chain.norm = builder.Take<BatchNormLayer<float>>(
       [&](auto& layer) { return !builder.folds || !Measures(layer); });
   chain.scale = builder.Take<ScaleLayer<float>>(IsByChannel);
-  if (all) chain.sum = builder.Take<EltwiseLayer<float>>(IsPlainSum);
-  if (!all && builder.empty()) return chain;
+  chain.sum = builder.Take<EltwiseLayer<float>>(IsPlainSum);
   chain.relu = builder.Take<ReLU>([&](auto& layer) {
     return builder.empty() || layer.relu_param().negative_slope() >= 0;
   });
-  if (all && !builder.folds && !chain.sum && !chain.relu) {
+  if (!builder.folds && !chain.sum && !chain.relu) {
     chain.prelu = builder.Take<PReLULayer<float>>([&](auto& layer) {
       return builder.empty() || !layer.prelu_param().channel_shared();
     });
@@ -128,17 +126,16 @@ Chain TakeChain(StageBuilder& builder, bool all) {
 }
 
 std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
-                           const Device& device) {
+                           Device& device) {
   const int first = builder.stage.first;
   const auto single = [](auto& layer) { return layer.top_size() == 1; };
   if (auto* layer = builder.Take<Convolution>(single)) {
-    builder.folds = !graph.trains(first) && !OnGpu();
-    return MakeConvolution(*layer,
-                           builder.folds ? TakeChain(builder, true) : Chain());
+    builder.folds = !graph.trains(first) && device.packs_weights();
+    return MakeConvolution(*layer, builder.folds ? TakeChain(builder) : Chain(),
+                           device, graph.precision);
   }
-  const Chain chain = TakeChain(builder, device.channels_last());
+  const Chain chain = TakeChain(builder);
   if (!builder.empty()) return MakeChain(chain);
-  if (!device.channels_last()) return nullptr;
   if (auto* layer = builder.Take<Pooling>([&](auto& layer) {
         return single(layer) &&
                layer.pooling_param().pool() != PoolingParameter::STOCHASTIC;
@@ -172,7 +169,7 @@ std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
 
 }  // namespace
 
-Stage StageAt(const Graph& graph, const Device& device, int first, int last) {
+Stage StageAt(const Graph& graph, Device& device, int first, int last) {
   StageBuilder builder(graph, first, last);
   builder.stage.op = TakeOp(builder, graph, device);
   builder.stage.last = std::max(builder.stage.last, first);

@@ -95,11 +95,11 @@ class NetPlan : public Plan {
     Clear();
     mode_ = Caffe::mode();
     auto device = CurrentDevice(engine_);
-    precision_ =
+    graph_.precision =
         asks_bfloat_ && device->has_bfloat() ? Type::kBfloat : Type::kFloat;
-    LOG_IF(WARNING, asks_bfloat_ && precision_ == Type::kFloat)
+    LOG_IF(WARNING, asks_bfloat_ && graph_.precision == Type::kFloat)
         << "Using float32: bfloat16 needs a CPU with AVX512-BF16, or "
-           "CAFFE_ENGINE=GRAPH on a GPU of compute capability 8.0 or later.";
+           "a GPU of compute capability 8.0 or later.";
     const int blobs = net_.blobs().size(), layers = net_.layers().size();
     graph_.backward = !kept_ || net_.phase() == TRAIN;
     graph_.watched.assign(blobs, !kept_);
@@ -151,8 +151,8 @@ class NetPlan : public Plan {
       const Blob<float>& top = *net_.top_vecs()[stage.last][0];
       const size_t count = top.count(), trains = graph_.trains(stage.last);
       if (stage.op) {
-        widest = std::max(widest, SizeOf(precision_) * count);
-        kept += trains * SizeOf(precision_) * count;
+        widest = std::max(widest, SizeOf(graph_.precision) * count);
+        kept += trains * SizeOf(graph_.precision) * count;
       } else if (count && top.data()->head() == SyncedMemory::UNINITIALIZED) {
         blobs += (1 + trains) * sizeof(float) * count;
       }
@@ -255,7 +255,7 @@ class NetPlan : public Plan {
   Tensor Replay(int layer, Tensor x) {
     Stage& stage = alone_[layer];
     stage.planned = Covers(stage) && (!x || x.dims == stage.bottom_dims[0]);
-    Call call{*device_, precision_, false, true, true};
+    Call call{*device_, graph_.precision, false, true, true};
     if (stage.planned) {
       for (const Stage::Port& port : stage.bottoms) {
         call.inputs.push_back(x ? x : View(port.blob, false, stage.in_place));
@@ -300,7 +300,7 @@ class NetPlan : public Plan {
   }
 
   void RunForward(Stage& stage) {
-    Call call{*device_, precision_, false, graph_.trains(stage.last)};
+    Call call{*device_, graph_.precision, false, graph_.trains(stage.last)};
     call.once = kept_.has_value();
     const int overwritten = net_.top_ids(stage.first)[0];
     for (const Stage::Port& port : stage.bottoms) {
@@ -341,7 +341,7 @@ class NetPlan : public Plan {
   }
 
   void RunBackward(Stage& stage, int end) {
-    Call call{*device_, precision_, true};
+    Call call{*device_, graph_.precision, true};
     call.once = kept_.has_value();
     const auto require_shape = [&](int id, Dims dims) {
       REFUSE_IF(!(DimsOf(blob(id)) == dims))
@@ -380,7 +380,6 @@ class NetPlan : public Plan {
 
   Caffe::Brew mode_ = Caffe::CPU;
   std::unique_ptr<Device> device_;  // Before all that borrows from its pool.
-  Type precision_ = Type::kFloat;
   // For each layer: the stage of it alone, and the longest that it starts.
   std::vector<Stage> alone_, joined_;
   // For each layer, by blob: who reads its tops, and who wrote its bottoms.

@@ -29,12 +29,6 @@ bool Tensor::Has(Format other) const {
           dims.pixels == 1);
 }
 
-ChannelLayout Tensor::layout() const {
-  const int inner = format.channels_last ? 1 : dims.pixels;
-  return {dims.images * (dims.pixels / inner), dims.channels, inner,
-          format.type};
-}
-
 void Tensor::CopyTo(Device& device, const Tensor& other) const {
   Transposition shape{dims.images, dims.channels, dims.pixels, format.type,
                       other.format.type};
@@ -56,7 +50,7 @@ void Tensor::Show(Device& device, const Blob<float>& blob, bool diff) {
 }
 
 Format Call::FormatFor(Dims dims) const {
-  return {device.channels_last(), dims.pixels > 1 ? precision : Type::kFloat};
+  return {true, dims.pixels > 1 ? precision : Type::kFloat};
 }
 
 Tensor Call::Take(int i, Format format, bool saved) {
@@ -89,8 +83,7 @@ Tensor Call::Sum(int first, Format format, bool last) {
                               [](const Tensor& input) { return !input; }),
                inputs.end());
   Tensor sum = Take(first, format);
-  const ChannelLayout flat{static_cast<int>(sum.dims.count()), 1, 1,
-                           format.type};
+  const ChannelLayout flat{static_cast<int>(sum.dims.count()), 1, format.type};
   for (size_t i = first + 1; i < inputs.size(); ++i) {
     const Tensor term = Take(i, format);
     const Tensor& old = sum.spare() ? sum : term;

@@ -1,7 +1,7 @@
-// The per-channel CUDA kernels, for either layout.
+// The per-channel CUDA kernels.
 //
-// They run on a grid of (channels, part). A block takes one channel or, with
-// the channels last, a warp's width of them, so that its loads are dense. A sum
+// They run on a grid of (channels, part). A block takes a warp's width of
+// channels, so that its loads are dense. A sum
 // takes two kernels, one that leaves each block's part and one that adds the
 // parts in order, so it needs no atomics.
 
@@ -19,7 +19,7 @@ constexpr int kThreads = 256;
 
 /// The channels of one block.
 CAFFE_HOST_DEVICE inline unsigned LanesOf(ChannelLayout layout) {
-  return layout.inner == 1 && layout.channels > 1 ? 32 : 1;
+  return layout.channels > 1 ? 32 : 1;
 }
 
 /// This thread's values are at(j) for j = first, first + step, ... below end.
@@ -28,16 +28,12 @@ struct Walk {
   __device__ explicit Walk(ChannelLayout layout)
       : lanes(LanesOf(layout)),
         channels(layout.channels),
-        inner(layout.inner),
         channel(blockIdx.x * lanes + threadIdx.x % lanes),
         first((blockIdx.y * kThreads + threadIdx.x) / lanes),
         step(gridDim.y * kThreads / lanes),
-        end(channel < channels ? layout.outer * inner : 0) {}
+        end(channel < channels ? layout.outer : 0) {}
 
-  __device__ unsigned at(unsigned j) const {
-    if (inner == 1) return j * channels + channel;
-    return (j / inner * channels + channel) * inner + j % inner;
-  }
+  __device__ unsigned at(unsigned j) const { return j * channels + channel; }
   /// A channel that exists, also for the idle lanes of the last block.
   __device__ int safe_channel() const { return end ? channel : 0; }
   /// Where its block's sums for its channel go, if this thread writes them.
@@ -58,7 +54,7 @@ struct Walk {
     return sum;
   }
 
-  unsigned lanes, channels, inner, channel, first, step, end;
+  unsigned lanes, channels, channel, first, step, end;
 };
 
 struct BlockMoments {

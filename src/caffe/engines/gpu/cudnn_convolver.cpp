@@ -37,13 +37,13 @@ cudnnHandle_t Handle(cudaStream_t stream) {
 
 /// Work that is held back keeps a copy, and so may outlive its convolver.
 struct Descriptors {
-  Descriptors(const ConvShape& s, bool channels_last)
+  explicit Descriptors(const ConvShape& s)
       : x(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
         y(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
         w(Own(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor)),
         convolution(Own(cudnnCreateConvolutionDescriptor,
                         cudnnDestroyConvolutionDescriptor)) {
-    const auto layout = channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+    const auto layout = CUDNN_TENSOR_NHWC;
     const bool floats = s.type == Type::kFloat;
     const auto type = floats ? CUDNN_DATA_FLOAT : CUDNN_DATA_BFLOAT16;
     CUDNN_CHECK(cudnnSetTensor4dDescriptor(x.get(), layout, type, s.images,
@@ -76,10 +76,9 @@ class CudnnConvolver : public Convolver {
       : s_(s),
         device_(device),
         queue_(queue),
-        d_(s, device.channels_last()),
+        d_(s),
         taps_(s.kernel[0] * s.kernel[1]),
-        converts_(s.type != Type::kFloat ||
-                  (device.channels_last() && taps_ > 1)) {}
+        converts_(s.type != Type::kFloat || taps_ > 1) {}
 
   void Forward(const void* x, const float* w, const float* bias,
                void* y) override {
@@ -91,9 +90,8 @@ class CudnnConvolver : public Convolver {
     ChannelMap add;
     add.bias = bias;
     const int pixels = s_.out[0] * s_.out[1];
-    const int inner = device_.channels_last() ? 1 : pixels;
-    device_.Map({s_.images * (pixels / inner), s_.out_channels, inner, s_.type},
-                add, y, nullptr, y);
+    device_.Map({s_.images * pixels, s_.out_channels, s_.type}, add, y, nullptr,
+                y);
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx,

@@ -128,7 +128,7 @@ dim3 GridFor(int64_t count) {
 dim3 GridFor(ChannelLayout layout, bool sums) {
   const int lanes = LanesOf(layout), groups = CeilDiv(layout.channels, lanes);
   const int64_t parts = std::min<int64_t>(
-      layout.per_channel() * lanes / (4 * kThreads), 4096 / groups);
+      int64_t{layout.outer} * lanes / (4 * kThreads), 4096 / groups);
   return dim3(groups, std::clamp<int64_t>(parts, 1, sums ? 256 : 4096));
 }
 
@@ -146,10 +146,9 @@ class CudaDevice : public Device {
         }),
         queue_(graphs) {}
 
-  bool channels_last() const override { return queue_.graphs(); }
-  bool has_bfloat() const override {
-    return queue_.graphs() && CardHasBfloat();
-  }
+  bool has_bfloat() const override { return CardHasBfloat(); }
+  bool packs_weights() const override { return false; }
+  bool recomputes_maps() const override { return false; }
 
   void Submit() override {
     queue_.Submit();
@@ -158,6 +157,7 @@ class CudaDevice : public Device {
   }
   void Discard() override { queue_.Discard(); }
 
+  bool CanConvolve(const ConvShape&) override { return true; }
   std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
     return MakeCudnnConvolver(shape, *this, queue_);
   }

@@ -80,9 +80,8 @@ class ChainOp : public Op {
     };
     map(addend, y);
     if (call.saves && gates_by_output_) saved[kOutput] = y;
-    // On a CPU, making y twice costs little more than fetching it from memory.
-    if (call.saves && call.once && !OnGpu() && needs_input_ && !addend &&
-        y.home == Tensor::kPool) {
+    if (call.saves && call.once && call.device.recomputes_maps() &&
+        needs_input_ && !addend && y.home == Tensor::kPool) {
       y.remake = [map, &device = call.device, dims, format = format_] {
         return map({}, Tensor::New(device, dims, format));
       };
@@ -124,7 +123,7 @@ class ChainOp : public Op {
 
   ChannelLayout LayoutOf(const Tensor& x) const {
     if (by_channel_) return x.layout();
-    return {static_cast<int>(x.dims.count()), 1, 1, x.format.type};
+    return {static_cast<int>(x.dims.count()), 1, x.format.type};
   }
 
   void Measure(Call& call, const Tensor& x, float* statistics) const {

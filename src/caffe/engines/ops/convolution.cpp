@@ -52,21 +52,24 @@ std::vector<Stamp> StampsOf(std::initializer_list<Layer<float>*> layers) {
 
 class ConvolutionOp : public Op {
  public:
-  ConvolutionOp(Convolution& layer, const Chain& tail)
-      : layer_(layer), tail_(tail) {}
+  ConvolutionOp(Convolution& layer, const Chain& tail, Device& device,
+                Type precision)
+      : layer_(layer), tail_(tail), device_(device), format_{true, precision} {}
 
   bool Covers(const std::vector<Dims>&) override {
     stamps_.clear();
-    if (!OnGpu()) stamps_ = StampsOf({&layer_, tail_.norm, tail_.scale});
+    if (device_.packs_weights()) {
+      stamps_ = StampsOf({&layer_, tail_.norm, tail_.scale});
+    }
     const bool alone = !(tail_.norm || tail_.scale || tail_.sum || tail_.relu);
     std::optional<ConvShape> shape = layer_.shape();
-    if (shape) shape->adds = tail_.sum;
-    return shape && (alone || !stamps_.empty()) &&
-           (OnGpu() || !TripsOneDnn(*shape));
+    if (!shape) return false;
+    shape->adds = tail_.sum;
+    shape->type = format_.type;
+    return (alone || !stamps_.empty()) && device_.CanConvolve(*shape);
   }
 
   void Forward(Call& call) override {
-    format_ = {call.device.channels_last(), call.precision};
     const Tensor x = call.Take(0, format_);
     Prepare(call);
     const Tensor addend = tail_.sum ? call.Sum(1, format_, false) : Tensor();
@@ -153,6 +156,7 @@ class ConvolutionOp : public Op {
 
   Convolution& layer_;
   Chain tail_;
+  Device& device_;
   Format format_;
   ConvShape shape_{};  // What the convolver was made for,
   int threads_ = 0;    // and for how many threads.
@@ -164,8 +168,9 @@ class ConvolutionOp : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> MakeConvolution(Convolution& layer, const Chain& tail) {
-  return std::make_unique<ConvolutionOp>(layer, tail);
+std::unique_ptr<Op> MakeConvolution(Convolution& layer, const Chain& tail,
+                                    Device& device, Type precision) {
+  return std::make_unique<ConvolutionOp>(layer, tail, device, precision);
 }
 
 }  // namespace caffe::engines
