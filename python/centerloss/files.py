@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from typing import Any
 from centerloss.errors import Error
 
 PathLike = str | os.PathLike[str]
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 MANIFEST = ".centerloss-files.json"
+REPLACEMENT = "replacement"
 _STAGE = ".centerloss-partial"
 _READY = ".centerloss-ready"
 
@@ -98,9 +99,220 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
         writer.writerows(map(as_text, row) for row in rows)
 
 
+def check_output(
+    out: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path] = ()
+) -> None:
+    """`OutputFolder.check`, for a command to refuse its output before any work."""
+    OutputFolder(out, kind).check(overwrite, inputs)
+
+
+def replacing(
+    out: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path] = ()
+) -> AbstractContextManager[Path]:
+    """`OutputFolder.stage`, for a command that writes its output in one go."""
+    return OutputFolder(out, kind).stage(overwrite, inputs)
+
+
+class OutputFolder:
+    """The folder that a command writes, with the manifest of its own files there.
+
+    A quick output is written by `stage`, and one that takes hours by `grow`. Either
+    takes the old one's place only when it is whole. Inside `with`, the folder exists
+    and other writers are kept out, `caffe train` among them.
+    """
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self.path, self.kind = path, kind
+        self._holds: list[
+            ExitStack
+        ] = []  # For each `with`. The first has the lock.
+
+    def __enter__(self) -> "OutputFolder":
+        with ExitStack() as hold:
+            if not self._holds:
+                if not os.path.lexists(self.path):
+                    self.path.mkdir(parents=True)
+                    hold.callback(_remove_if_empty, self.path)
+                hold.enter_context(_locked(self.path))
+                self._finish_move()
+            self._holds.append(hold.pop_all())
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._holds.pop().close()
+
+    def recover(self) -> None:
+        """Finish a move that a kill interrupted. Readers call this first."""
+        if (self.path / _READY).is_dir():
+            with self:
+                pass
+
+    @property
+    def files(self) -> set[Path] | None:
+        """What the command wrote here; None if the folder is not its own."""
+        listed = _listed(self.path, self.kind)
+        return None if listed is None else set(_with_nested(listed))
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.kind.markers(self.path)) and self.files is not None
+
+    def check(self, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+        """Refuse the folder unless it is new, empty, or ours and `overwrite` is set."""
+        out = self.path
+        self.recover()
+        if not os.path.lexists(out) or (
+            out.is_dir() and set(os.listdir(out)) <= {_STAGE}
+        ):
+            return
+        if (ours := self.files) is None:
+            raise Error(
+                f"{out} exists and holds something that this command did not write; "
+                "choose another output folder"
+            )
+        if not overwrite:
+            raise Error(f"{out} exists; choose another folder or pass --overwrite")
+        top = out.resolve()
+        for path in inputs:
+            if path.resolve().is_relative_to(top):
+                inside = out / path.resolve().relative_to(top)
+                if any(file.is_relative_to(inside) for file in ours):
+                    raise Error(f"overwriting {out} would delete the input {path}")
+
+    @contextmanager
+    def stage(self, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+        """Yield an empty folder, whose files replace our own on success."""
+        self.check(overwrite, inputs)
+        # An existing folder may be a mount point or the working directory, so it is
+        # refilled and not renamed. The stage's name is fixed so that the next run
+        # clears what a killed one left.
+        out, refill = self.path, self.path.exists()
+        stage = out / _STAGE if refill else out.with_name(f"{_STAGE}-{out.name[:48]}")
+        with self if refill else OutputFolder(stage, self.kind):
+            try:
+                stage.mkdir(exist_ok=True)
+                for entry in stage.iterdir():
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                yield stage
+                _write_manifest(stage, self.kind, _files_under(stage))
+                self._commit(stage, overwrite)
+            finally:
+                shutil.rmtree(stage, ignore_errors=True)
+
+    @property
+    def replacement(self) -> "OutputFolder":
+        return OutputFolder(self.path / REPLACEMENT, self.kind)
+
+    @contextmanager
+    def grow(self, replace: bool) -> Iterator["OutputFolder"]:
+        """Yield the folder to work in, where an output can be watched and resumed.
+
+        That is this one or, to `replace` what it holds, its `replacement`, which moves
+        in on success and otherwise stays.
+        """
+        with self, self.replacement if replace else self as folder:
+            try:
+                yield folder
+                if replace:
+                    self._commit(folder.path, overwrite=True)
+            finally:
+                if replace:
+                    _remove_if_empty(folder.path)
+
+    def claim(self, *names: str) -> None:
+        """Record files that are about to be written, unless another's are there."""
+        ours, paths = self.files or set(), [self.path / name for name in names]
+        for path in paths:
+            if os.path.lexists(path) and path not in ours:
+                raise Error(f"{path} is in the way, and this command did not write it")
+        self.record(*paths)
+
+    def record(self, *files: Path) -> None:
+        """Record `files` as ours. A folder stands for what its manifest lists."""
+        listed = _listed(self.path, self.kind) or set()
+        wanted = listed | set(map(self._inside, files))
+        if wanted != listed or not (self.path / MANIFEST).exists():
+            _write_manifest(self.path, self.kind, wanted)
+
+    def remove(self, *files: Path) -> None:
+        """Delete those of `files` that are recorded as ours."""
+        listed = _listed(self.path, self.kind) or set()
+        if doomed := listed & set(map(self._inside, files)):
+            _delete(self.path, set(_with_nested(doomed)))
+            _write_manifest(self.path, self.kind, listed - doomed)
+
+    def discard(self) -> None:
+        """Delete an output that came to nothing. Other files in its folder stay."""
+        _delete(self.path, self.files or set())
+        for inner, _, _ in os.walk(self.path, topdown=False):
+            if Path(inner) != self.path:
+                _remove_if_empty(Path(inner))
+
+    def _inside(self, file: Path) -> Path:
+        """`file`, given by a path that leads through this folder or starts in it."""
+        for top in (self.path, self.path.absolute(), self.path.resolve()):
+            if file.is_relative_to(top):
+                return self.path / file.relative_to(top)
+        return self.path / file
+
+    def _commit(self, new: Path, overwrite: bool) -> None:
+        """Move the whole output `new` in, in place of our own files."""
+        out = self.path
+        if not os.path.lexists(out):
+            new.rename(out)
+            return
+        # Checked again, because people save files while a long job runs.
+        ours = (self.files if overwrite else None) or set()
+        for file in _files_under(new):
+            target = out / file.relative_to(new)
+            blocked = [
+                p for p in target.parents if os.path.lexists(p) and not p.is_dir()
+            ]
+            if os.path.lexists(target) and target not in ours:
+                blocked.append(target)
+            if blocked:
+                kept = new.rename(tempfile.mkdtemp(prefix="new-", dir=out))
+                raise Error(
+                    f"{blocked[0]} is in the way, and this command did not write it. "
+                    f"Nothing was replaced; the new {self.kind.name} is in {kept}"
+                )
+        with self:
+            new.rename(out / _READY)  # From here on, the new output is the output.
+            try:
+                self._finish_move()
+            except KeyboardInterrupt:
+                self._finish_move()
+                raise
+
+    def _finish_move(self) -> None:
+        """Empty the ready folder into this one. After a kill, another call goes on.
+
+        The marker is the first to go and the last to come, so a mixture never opens.
+        """
+        out, ready = self.path, self.path / _READY
+        if (ready / MANIFEST).is_file():
+            if (listed := OutputFolder(ready, self.kind).files) is None:
+                return  # Another command's.
+            old, new = self.files or set(), {out / p.relative_to(ready) for p in listed}
+            coming = {out / p.relative_to(ready): p for p in _files_under(ready)}
+            del coming[out / MANIFEST]
+            _write_manifest(out, self.kind, old | new)
+            markers = {out / p.relative_to(ready) for p in self.kind.markers(ready)}
+            for path in markers:
+                path.unlink(missing_ok=True)
+            for target in sorted(coming, key=markers.__contains__):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _replace(coming[target], target)
+            _delete(out, old - new)
+            for top, _, _ in os.walk(ready):  # Empty folders too.
+                (out / Path(top).relative_to(ready)).mkdir(exist_ok=True)
+            _replace(ready / MANIFEST, out / MANIFEST)
+        shutil.rmtree(ready, ignore_errors=True)
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other writers out of `folder`. A kill releases the lock."""
+def _locked(folder: Path) -> Iterator[None]:
+    """A kill releases the lock. Caffe's `SnapshotClaim` takes the same one."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -112,108 +324,8 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def own_files(folder: Path, kind: Kind) -> set[Path] | None:
-    """What `kind`'s command wrote in `folder`; None if the folder is not its own."""
-    listed = _listed(folder, kind)
-    return None if listed is None else set(_with_nested(listed))
-
-
-def check_output(
-    out: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path] = ()
-) -> None:
-    """Refuse `out` unless it is new, empty, or our own and `overwrite` is set."""
-    if (out / _READY).is_dir():  # A kill came in the middle of the exchange.
-        with locked(out):
-            _exchange(out, kind)
-    if not os.path.lexists(out) or (out.is_dir() and set(os.listdir(out)) <= {_STAGE}):
-        return
-    ours = own_files(out, kind)
-    if ours is None:
-        raise Error(
-            f"{out} exists and holds something that this command did not write; "
-            "choose another output folder"
-        )
-    if not overwrite:
-        raise Error(f"{out} exists; choose another folder or pass --overwrite")
-    top = out.resolve()
-    for path in inputs:
-        if path.resolve().is_relative_to(top):
-            inside = out / path.resolve().relative_to(top)
-            if any(file.is_relative_to(inside) for file in ours):
-                raise Error(f"overwriting {out} would delete the input {path}")
-
-
-@contextmanager
-def replacing(
-    out: Path, kind: Kind, overwrite: bool, inputs: Iterable[Path] = ()
-) -> Iterator[Path]:
-    """Yield an empty folder, whose files replace our own in `out` on success."""
-    check_output(out, kind, overwrite, inputs)
-    # An existing folder may be a mount point or the working directory, so it is
-    # refilled and not renamed. The stage's name is fixed so that the next run
-    # clears what a killed one left.
-    refill = out.exists()
-    stage = out / _STAGE if refill else out.with_name(f"{_STAGE}-{out.name[:48]}")
-    stage.mkdir(parents=True, exist_ok=True)
-    with locked(out if refill else stage):
-        try:
-            for entry in stage.iterdir():
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            yield stage
-            _write_manifest(stage, kind, _files_under(stage))
-            move_in(stage, out, kind, overwrite)
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-
-
-def move_in(new: Path, out: Path, kind: Kind, overwrite: bool = True) -> None:
-    """Move the whole output `new` into `out`, in place of our own files there."""
-    if not os.path.lexists(out):
-        new.rename(out)
-        return
-    # Checked again, because people save files while a long job runs.
-    ours = (own_files(out, kind) if overwrite else None) or set()
-    for file in _files_under(new):
-        target = out / file.relative_to(new)
-        blocked = [p for p in target.parents if os.path.lexists(p) and not p.is_dir()]
-        if os.path.lexists(target) and target not in ours:
-            blocked.append(target)
-        if blocked:
-            kept = new.rename(tempfile.mkdtemp(prefix="new-", dir=out))
-            raise Error(
-                f"{blocked[0]} is in the way, and this command did not write it. "
-                f"Nothing was replaced; the new {kind.name} is in {kept}"
-            )
-    new.rename(out / _READY)
-    try:
-        _exchange(out, kind)
-    except KeyboardInterrupt:
-        _exchange(out, kind)
-        raise
-
-
 def written(folder: Path, kind: Kind, *files: Path) -> None:
-    """Record files in `folder` as ours. A folder stands for what its manifest lists."""
-    listed = _listed(folder, kind) or set()
-    wanted = listed | {_inside(folder, file) for file in files}
-    if wanted != listed or not (folder / MANIFEST).exists():
-        _write_manifest(folder, kind, wanted)
-
-
-def remove(folder: Path, kind: Kind, *files: Path) -> None:
-    """Delete those of `files` that are recorded as ours."""
-    listed = _listed(folder, kind) or set()
-    if doomed := listed & {_inside(folder, file) for file in files}:
-        _delete(folder, set(_with_nested(doomed)))
-        _write_manifest(folder, kind, listed - doomed)
-
-
-def _inside(folder: Path, file: Path) -> Path:
-    """`file`, given by a path that leads through `folder` or starts in it."""
-    for top in (folder, folder.absolute(), folder.resolve()):
-        if file.is_relative_to(top):
-            return folder / file.relative_to(top)
-    return folder / file
+    OutputFolder(folder, kind).record(*files)
 
 
 def _listed(folder: Path, kind: Kind | None) -> set[Path] | None:
@@ -252,30 +364,6 @@ def _files_under(folder: Path) -> list[Path]:
     return [Path(top, name) for top, _, names in os.walk(folder) for name in names]
 
 
-def _exchange(out: Path, kind: Kind) -> None:
-    """Empty the ready folder into `out`. After a kill, a second call finishes it.
-
-    The marker is the first to go and the last to come, so a mixture never opens.
-    """
-    ready = out / _READY
-    new = {out / path.relative_to(ready) for path in own_files(ready, kind) or ()}
-    coming = {out / path.relative_to(ready): path for path in _files_under(ready)}
-    if coming.pop(out / MANIFEST, None):
-        old = own_files(out, kind) or set()
-        _write_manifest(out, kind, old | new)
-        markers = {out / path.relative_to(ready) for path in kind.markers(ready)}
-        for path in markers:
-            path.unlink(missing_ok=True)
-        for target in sorted(coming, key=markers.__contains__):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _replace(coming[target], target)
-        _delete(out, old - new)
-        for top, _, _ in os.walk(ready):  # Empty folders too.
-            (out / Path(top).relative_to(ready)).mkdir(exist_ok=True)
-        _replace(ready / MANIFEST, out / MANIFEST)
-    shutil.rmtree(ready, ignore_errors=True)
-
-
 def _replace(new: Path, path: Path) -> None:
     if path.exists():  # A power cut must not leave an empty file in its place.
         with new.open("rb") as file:
@@ -289,5 +377,9 @@ def _delete(folder: Path, files: set[Path]) -> None:
         file.unlink(missing_ok=True)
     parents = {p for file in files for p in file.relative_to(folder).parents[:-1]}
     for parent in sorted(parents, reverse=True):
-        with suppress(OSError):
-            (folder / parent).rmdir()
+        _remove_if_empty(folder / parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

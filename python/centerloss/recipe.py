@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from centerloss import objectives
+from centerloss import objectives, upgrade
 from centerloss.errors import Error
 from centerloss.files import PathLike, write_text
 from centerloss.objectives.base import Objective
@@ -37,16 +37,6 @@ BACKBONES: dict[str, dict[str, Any]] = {
     "mlp": {"width": 256},
 }
 ADAM_RATE_DIVISOR = 25  # Adam's default rate is the backbone's, over this.
-
-# What `compare` trains on MNIST-like data unless told otherwise.
-DIGITS_RECIPE: dict[str, Any] = {
-    "backbone": "lenet++",
-    "width": 16,
-    "loss_weight": 0.1,
-    "steps": 1500,
-    "batch_size": 64,
-    "drop_at": (0.75,),
-}
 
 
 @dataclass(frozen=True)
@@ -125,7 +115,6 @@ class Recipe:
     )
     momentum: float = _setting(0.9, _BELOW_1, "SGD's momentum, or Adam's beta 1.")
     weight_decay: float = _setting(0.0005, _NOT_NEGATIVE, "L2 decay of the weights.")
-    mirror: bool = _setting(False, _FLAG, "Add mirror to --augment.")
     seed: int = _setting(0, _whole(0), "Of the starting weights and of the batches.")
     loss: str = _setting(
         objectives.DEFAULT,
@@ -223,7 +212,7 @@ class Recipe:
 
     @property
     def augmentations(self) -> list[str]:
-        return sorted({*self.augment, *["mirror"] * self.mirror})
+        return list(self.augment)
 
     @property
     def warmup_steps(self) -> int:
@@ -280,7 +269,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         names = ["loss_weight" if name == "lambda" else name for name in names]
         if twice := [name for name in names if names.count(name) > 1]:
             raise Error(f"it sets {twice[0]} twice")
-        settings = dict(zip(names, stored.values(), strict=True))
+        settings = upgrade.settings(dict(zip(names, stored.values(), strict=True)))
         Recipe.create(**settings)
     except (ValueError, OSError, RecursionError) as error:
         reason = getattr(error, "strerror", error)
@@ -307,4 +296,4 @@ def _checked(name: str, given: Any, usual: Any, rule: Rule) -> Any:
     if not all(map(rule.allows, items)):
         shown = "lambda (loss_weight)" if name == "loss_weight" else name
         raise Error(f"{shown} is {given!r}; it must be {rule.text}")
-    return tuple(sorted(items)) if many else value
+    return tuple(sorted(set(items))) if many else value

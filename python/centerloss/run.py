@@ -10,11 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe.proto import caffe_pb2
+from centerloss import upgrade
 from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
 from centerloss.data.seen import Seen
 from centerloss.errors import Error
-from centerloss.files import Kind, PathLike, read_json, write_json
+from centerloss.files import (
+    NEWEST_VERSION,
+    Kind,
+    OutputFolder,
+    PathLike,
+    read_json,
+    write_json,
+)
 from centerloss.nets.loading import SNAPSHOTS, read_prototxt, up_to
 from centerloss.nets.weights import read_weights
 from centerloss.objectives.base import CENTERS as CENTERS
@@ -26,18 +34,7 @@ from centerloss.report import log
 MARKER = "run.json"
 SEEN = "seen.npz"
 _MODEL = "model.caffemodel"
-_SNAPSHOT_ENDS = ("caffemodel", "solverstate", "h5")
-KIND = Kind(
-    "run",
-    MARKER,
-    keys=("recipe", "classes", "format"),
-    version1=(
-        *(f"{name}.prototxt" for name in ("train", "test", "deploy", "solver")),
-        *(_MODEL, "initial.caffemodel"),
-        *(f"{SNAPSHOTS}/model_iter_*.{end}" for end in _SNAPSHOT_ENDS),
-        *("history.json", "curves.png", "caffe.log"),
-    ),
-)
+KIND = Kind("run", MARKER, ("recipe", "classes", "format"), upgrade.RUN_FILES)
 
 
 @dataclass(frozen=True)
@@ -60,11 +57,14 @@ class Run:
     earlier_classes: list[str] = field(default_factory=list)
     # The paths of the "val" and "test" sets whose curves it draws.
     watched: dict[str, str] = field(default_factory=dict)
+    # Whether `seen` lists every image behind its weights, from their random start on.
+    history_known: bool = False
+    made_in: int = NEWEST_VERSION  # The format version that it was started in.
 
     @classmethod
     def open(cls, path: PathLike) -> "Run":
         folder = Path(path).resolve()
-        if not (folder / MARKER).is_file():
+        if not is_run(folder):
             inner = sorted(folder.glob(f"*/{MARKER}"))
             hint = (
                 f"; did you mean {Path(path, inner[0].parent.name)}?" if inner else ""
@@ -72,9 +72,7 @@ class Run:
             raise Error(f"{path} is not a run's folder: it has no {MARKER}{hint}")
         stored = read_json(folder / MARKER, *KIND.keys, "mean", "scale")
         try:
-            if "tables" not in stored:
-                stored |= _what_version1_implies(folder)
-                stored["recipe"] |= {"shuffle": False, "warmup": 0}
+            stored = upgrade.run(stored, lambda: _deploy(folder))
             stored["format"] = ImageFormat(**stored["format"])
             stored["tables"] = {k: Table(**v) for k, v in stored["tables"].items()}
             if stored["recipe"] is not None:
@@ -83,13 +81,28 @@ class Run:
         except (TypeError, AttributeError, KeyError) as error:
             raise Error(f"{folder / MARKER} is damaged: {error}") from error
 
+    @classmethod
+    def owning(cls, weights: PathLike) -> "Run | None":
+        """The run that wrote this caffemodel, if it still lies there."""
+        path = Path(weights).resolve()
+        folder = path.parents[path.parent.name == SNAPSHOTS] if path.is_file() else None
+        if folder and is_run(folder):
+            ours = OutputFolder(folder, KIND).files or ()
+            if path in ours or path in snapshots_in(folder):
+                return cls.open(folder)
+        return None
+
+    @property
+    def folder(self) -> OutputFolder:
+        return OutputFolder(self.path, KIND)
+
     def save(self) -> None:
         content = {f.name: getattr(self, f.name) for f in fields(self)[1:]} | {
             "format": asdict(self.format),
             "tables": {name: asdict(table) for name, table in self.tables.items()},
             "recipe": self.recipe and self.recipe.to_json(),
         }
-        write_json(self.path / MARKER, content, version=2)
+        write_json(self.path / MARKER, content, NEWEST_VERSION)
 
     @property
     def model(self) -> Path:
@@ -158,13 +171,15 @@ class Run:
         return {*self.classes, *self.earlier_classes}
 
     def seen(self) -> Seen | None:
-        """The images that it was trained on, if they are known."""
+        """The images that it is known to have been trained on. See `history_known`."""
         if (self.path / SEEN).is_file():
             return Seen.load(self.path / SEEN)
+        if self.made_in > 1:
+            return None
         # Format version 1 has only the place where its training set lay.
         with suppress(Error, OSError, IndexError):
             net = read_prototxt(self.path / "train.prototxt", caffe_pb2.NetParameter())
-            source = net.layer[0].data_param.source
+            source = upgrade.reader(net).source
             if source and self.was_started_on(data := Dataset.open(source)):
                 return Seen.of(data)
         return None
@@ -175,6 +190,11 @@ class Run:
         # Format version 1 has no digest, but its mean is an exact sum of the pixels.
         ours = self.classes, self.format, self.mean
         return ours == (data.classes, data.format, data.mean)
+
+
+def is_run(path: PathLike) -> bool:
+    OutputFolder(Path(path), KIND).recover()
+    return Path(path, MARKER).is_file()
 
 
 def snapshots_in(folder: Path) -> dict[Path, int]:
@@ -198,14 +218,3 @@ def weights_of(state: Path) -> Path:
 
 def _deploy(folder: Path) -> Any:
     return read_prototxt(folder / "deploy.prototxt", caffe_pb2.NetParameter())
-
-
-def _what_version1_implies(folder: Path) -> dict[str, Any]:
-    """Each such run has one head, on the blob that its classifier reads."""
-    layers = {layer.name: layer for layer in _deploy(folder).layer}
-    feature = layers["classifier"].bottom[0]
-    tables = {
-        CLASSIFIER: asdict(Table("classifier", feature, "dot", bias=1)),
-        CENTERS: asdict(Table("center_loss", feature, "distance")),
-    }
-    return {"feature": feature, "tables": tables}

@@ -9,8 +9,9 @@ import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+import numpy as np
 import pytest
-from samples import TINY, flags, run_cli, write_folders
+from samples import TINY, flags, run_cli, write_folders, write_idx
 
 import centerloss
 from caffe import layers as L
@@ -29,6 +30,14 @@ def test_on_real_digits_center_loss_tightens_the_classes(tmp_path):
     assert joint["scatter"] < 0.8 * plain["scatter"]
     assert f"{joint['scatter']:.4f}" in printed
     assert (out / "features.png").stat().st_size > 20_000
+
+
+def test_the_net_is_not_guessed_from_the_shape_of_the_data(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (20, 28, 28), np.uint8)
+    digits = write_idx(tmp_path / "in", "train", images, np.arange(20) % 2)
+    centerloss.compare(tmp_path / "out", digits, **QUICK)
+    recipe = centerloss.Recipe.read(tmp_path / "out/lambda-0-seed-0/recipe.toml")
+    assert recipe.backbone == "convnet"
 
 
 def test_a_sweep_reports_mean_and_spread_and_reuses_its_runs(photos, tmp_path):

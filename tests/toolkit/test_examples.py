@@ -74,9 +74,9 @@ def test_the_handwriting_recipe_runs_on_3755_synthetic_classes(tmp_path):
     if len(families) < 2:
         pytest.skip("no installed font has Chinese characters")
     archive = tmp_path / "glyphs.zip"
-    run_script("hccr/synthetic.py", font_manager.findfont(families[1]), archive, 1)
+    run_script("hccr/synthetic.py", font_manager.findfont(families[1]), archive, 2)
     printed = run_small("hccr/run.sh", archive, archive, tmp_path)
-    assert "3,755 images of 3,755 classes" in printed
+    assert "7,510 images of 3,755 classes" in printed
     assert centerloss.Model(tmp_path / "run").centers.vectors.shape == (3755, 32)
 
 

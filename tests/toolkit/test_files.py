@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from centerloss import Error, files
-from centerloss.files import Kind, check_output, remove, replacing, write_json, written
+from centerloss.files import Kind, OutputFolder, check_output, replacing, write_json
 
 KIND = Kind("thing", "thing.json", ("size",), ("a.bin", "parts/*.bin"))
 
@@ -120,11 +120,33 @@ def test_kill_during_the_exchange(out, monkeypatch, renames):
     assert seen(out) == new
 
 
-def test_written_and_nested(out):
+def test_one_writer_at_a_time_whether_it_stages_or_grows(out):
+    folder = OutputFolder(out, KIND)
+    for writing in folder.stage(True), folder.grow(False):
+        with writing, pytest.raises(Error, match="another process"):
+            make(out, {"a.bin": "second"})
+    make(out, {"a.bin": "third"})
+    assert seen(out) == {"a.bin": "third"}
+
+
+def test_a_replacement_outlives_a_failure_and_then_moves_in(out):
+    old = seen(out)
+    with pytest.raises(KeyboardInterrupt), OutputFolder(out, KIND).grow(True) as new:
+        with new.stage(True) as stage:
+            put(stage, {"thing.json": "", "a.bin": "new"})
+        raise KeyboardInterrupt
+    assert seen(out) == old | {"replacement/a.bin": "new"}
+    with OutputFolder(out, KIND).grow(True) as new:
+        new.claim("log")
+        put(new.path, {"log": "new"})
+    assert seen(out) == {"a.bin": "new", "log": "new"}
+
+
+def test_recorded_and_nested(out):
     make(out / "inner", {"a.bin": "old"})
     put(out, {"log": "old", "mine": "mine", "inner/mine": "mine"})
-    written(out, KIND, out / "log", out / "inner")
-    remove(out, KIND, out / "log", out / "mine")
+    OutputFolder(out, KIND).record(out / "log", out / "inner")
+    OutputFolder(out, KIND).remove(out / "log", out / "mine")
     assert {"log", "mine"} & seen(out).keys() == {"mine"}
     make(out, {})
     assert seen(out) == {"mine": "mine", "inner/mine": "mine"}

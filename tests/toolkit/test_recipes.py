@@ -81,6 +81,20 @@ def test_a_file_as_people_type_it_and_options_over_it(tmp_path):
             Recipe.read(path)
 
 
+@pytest.mark.parametrize(
+    ("text", "augment"),
+    [
+        ("mirror = true", ("mirror",)),
+        ('mirror = true\naugment = ["mirror", "crop"]', ("crop", "mirror")),
+        ('mirror = true\naugment = "crop"', ("crop", "mirror")),
+        ("mirror = false\naugment = []", ()),
+    ],
+)
+def test_a_version2_recipe_keeps_its_mirror(tmp_path, text, augment):
+    (tmp_path / "old.toml").write_text(text)
+    assert Recipe.read(tmp_path / "old.toml").augment == augment
+
+
 def test_a_runs_recipe_trains_the_same_model(data, tmp_path):
     settings = TINY | {"steps": 8, "loss": "arcface+triplet", "augment": ["affine"]}
     first = centerloss.train(data, tmp_path / "a", seed=3, **settings)

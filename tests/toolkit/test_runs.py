@@ -41,6 +41,22 @@ def test_a_version1_run_opens_resumes_and_scores_the_same(version1, tmp_path):
     check(centerloss.train(data, run, resume=True), version1["resumed"])
 
 
+def test_version2_runs_open_resume_and_claim_no_more_than_they_recorded(tmp_path):
+    with tarfile.open(Path(__file__).with_name("version2_runs.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    data, expected = tmp_path / "data", np.load(tmp_path / "resumed.npy")
+    model = centerloss.train(data, tmp_path / "run", resume=True, steps=6)
+    np.testing.assert_allclose(model.centers.vectors, expected, rtol=1e-3, atol=1e-4)
+    assert model.run.recipe.augment == ("mirror",)
+    assert model.run.history_known and model.run.made_in == 2
+    assert not Run.open(tmp_path / "tuned").history_known
+
+    out, settings = tmp_path / "comparison", VERSION1 | {"steps": 3}
+    written = (out / "lambda-0-seed-0/model.caffemodel").stat().st_mtime_ns
+    centerloss.compare(out, data, lambdas=[0], augment="mirror", **settings)
+    assert (out / "lambda-0-seed-0/model.caffemodel").stat().st_mtime_ns == written
+
+
 def test_a_version1_comparison_reuses_its_runs(version1, tmp_path):
     out = tmp_path / "comparison"
     model = out / "lambda-0.03-seed-0/model.caffemodel"

@@ -217,6 +217,71 @@ def test_overwriting_keeps_the_old_model_until_the_new_one_is_whole(run_copy, da
     assert "replacement" not in (run_copy / "solver.prototxt").read_text()
 
 
+@pytest.mark.parametrize("renames", [0, 1, 6, 12])
+@pytest.mark.parametrize("then", ["resume", "open"])
+def test_a_kill_while_the_new_run_moves_in_never_hides_it(
+    run_copy, data, monkeypatch, renames, then
+):
+    left, move = iter(range(renames)), centerloss.files._replace
+
+    def dying(source, target):
+        if (run_copy / ".centerloss-ready").exists() and next(left, None) is None:
+            raise SystemExit
+        move(source, target)
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        patched.setattr(centerloss.files, "_replace", dying)
+        centerloss.train(data, run_copy, overwrite=True, **TINY | {"steps": 2})
+    if then == "resume":
+        centerloss.train(data, run_copy, resume=True)
+    run = Model(run_copy).run
+    assert (run.recipe.steps, run.trained_steps, *run.solver_states()) == (2, 2, 2)
+
+
+def test_one_image_in_every_class_is_refused(tmp_path):
+    centerloss.convert(write_folders(tmp_path / "in", range(4), [0]), tmp_path / "data")
+    with pytest.raises(Error, match=r"each of the 4 classes of .* has one image"):
+        centerloss.train(tmp_path / "data", tmp_path / "run", **TINY)
+    assert not (tmp_path / "run").exists()
+
+
+def test_bfloat16_through_the_command_is_near_float32(data, trained, tmp_path):
+    result = run_cli("train", data, tmp_path / "run", "--precision=bf16", *flags(TINY))
+    assert "precision: BFLOAT16" in (tmp_path / "run/solver.prototxt").read_text()
+    ours, exact = (history(run)["softmax_loss"] for run in (tmp_path / "run", trained))
+    # Each rounding is by up to 2^-8, and the runs drift apart after a few steps.
+    np.testing.assert_allclose(ours[:3], exact[:3], rtol=0.02)
+    assert history(tmp_path / "run")["accuracy"][-1][1] > 0.9
+    if "float32 is used" in result.stderr:
+        pytest.skip("this device has no bfloat16 instructions")
+    assert ours[0] != exact[0]
+
+
+@pytest.mark.parametrize(
+    ("start", "known"),
+    [
+        ("copy", True),
+        ("copy/model.caffemodel", True),
+        ("copy/snapshots/model_iter_60.caffemodel", True),
+        ("copy/from-elsewhere.caffemodel", False),
+        ("lost", False),
+    ],
+)
+def test_the_record_of_images_follows_the_weights(
+    run_copy, data, photos, tmp_path, start, known
+):
+    shutil.copy(run_copy / "model.caffemodel", run_copy / "from-elsewhere.caffemodel")
+    (shutil.copytree(run_copy, tmp_path / "lost") / "seen.npz").unlink()
+    new = centerloss.convert(photos / "new", tmp_path / "new")["all"]
+    settings = TINY | {"steps": 1, "hold_out": 0}
+    centerloss.train(new, tmp_path / "child", weights=tmp_path / start, **settings)
+    run = centerloss.train(
+        new, tmp_path / "grandchild", weights=tmp_path / "child", **settings
+    ).run
+    assert run.history_known is known and run.seen().holds(new.hashes).all()
+    assert run.seen().holds(Dataset.open(data / "train").hashes).all() == known
+
+
 def test_a_batch_that_cannot_fit_leaves_no_run(data, tmp_path):
     with pytest.raises(ValueError, match=r"GB"):
         centerloss.train(data, tmp_path / "run", **TINY | {"batch_size": 10**8})

@@ -67,8 +67,8 @@ def recipe_options(*left_out: str) -> Callable[[Command], Command]:
 def compare(out: Path, losses: str | None, **rest: Any) -> None:
     """Train with and without center loss, or with other losses, and show them all.
 
-    With no options it uses 5,000 built-in MNIST digits. On such digits the default net
-    is a narrow LeNet++ with a 2-D feature. Running it again reuses the finished runs.
+    With no options it uses 5,000 built-in MNIST digits, and a narrow LeNet++ with a 2-D
+    feature. Running it again reuses the finished runs.
     """
     names = None if losses is None else re.split("[,;]", losses.strip(",; "))
     result = centerloss.compare(out, losses=names, **given(rest))

@@ -2,53 +2,40 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from centerloss import objectives
+from centerloss import objectives, upgrade
 from centerloss import run as runs
 from centerloss.comparison import results as compared_results
-from centerloss.comparison.data import FOLDER, SPLIT, ComparedData
+from centerloss.comparison.data import SPLIT, ComparedData
 from centerloss.comparison.results import Results, Variant
-from centerloss.data.dataset import KIND as DATA_KIND
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
-from centerloss.files import (
-    Kind,
-    PathLike,
-    check_output,
-    locked,
-    move_in,
-    own_files,
-    read_json,
-    replacing,
-    write_json,
-    written,
-)
+from centerloss.files import Kind, OutputFolder, PathLike, read_json, write_json
 from centerloss.inference.model import Model
 from centerloss.nets.loading import SNAPSHOTS, device
-from centerloss.recipe import DIGITS_RECIPE, Recipe, with_recipe
+from centerloss.recipe import Recipe, with_recipe
 from centerloss.report import log
 from centerloss.run import Run
-from centerloss.training.in_place import REPLACEMENT, claim, discard
 from centerloss.training.resuming import check_same_job, point_files
 from centerloss.training.starting import Sets, choose_recipe, parent_run
 from centerloss.training.stepping import Diverged
 from centerloss.training.train import train
 
 MARKER = "compare.json"
-KIND = Kind(
-    "comparison",
-    MARKER,
-    keys=("data", "settings"),
-    version1=(
-        *("metrics.json", "features.png", "roc.png"),
-        *(f"{FOLDER}/{name}" for name in DATA_KIND.version1),
-        *(f"lambda-*-seed-*/{name}" for name in (runs.MARKER, *runs.KIND.version1)),
-    ),
-)
+KIND = Kind("comparison", MARKER, ("data", "settings"), upgrade.COMPARISON_FILES)
+# What is trained on the built-in digits unless the caller names a net.
+DEMO: dict[str, Any] = {
+    "backbone": "lenet++",
+    "width": 16,
+    "loss_weight": 0.1,
+    "steps": 1500,
+    "batch_size": 64,
+    "drop_at": (0.75,),
+}
 _SWEPT = ("loss", "loss_weight", "seed")
 
 
@@ -78,10 +65,8 @@ def compare(
     with device(gpu):  # A missing GPU is refused before any work.
         parts = ComparedData(data, test, given)
     settings = {k: v for k, v in given.items() if k not in SPLIT}
-    if parts.is_digits and not given.keys() & {"backbone", "weights"}:
-        settings = (
-            DIGITS_RECIPE | ({"steps": 0} if "epochs" in given else {}) | settings
-        )
+    if data is None and not given.keys() & {"backbone", "weights"}:
+        settings = DEMO | ({"steps": 0} if "epochs" in given else {}) | settings
     base = choose_recipe(settings, parts.format)
     variants = _variants(base, losses, lambdas)
     seeds = [base.seed] if seeds is None else list(dict.fromkeys(seeds))
@@ -95,11 +80,11 @@ def compare(
     shared = {name: stored[name] for name in sorted(given) if name not in _SWEPT}
     experiment = _Experiment(parts, settings, shared, _digest(base.weights))
     inputs = [Path(path) for path in (data, test) if path is not None]
-    with ExitStack() as held:
-        with _folder_for(experiment, out, overwrite, inputs, held) as folder:
-            diverged = _train_all(folder, experiment, jobs, gpu)
+    with OutputFolder(out, KIND) as folder:
+        with _place_to_train(experiment, folder, overwrite, inputs) as growing:
+            diverged = _train_all(growing, experiment, jobs, gpu)
         sets = parts.open(out)
-        claim(out, KIND, *compared_results.FILES)
+        folder.claim(*compared_results.FILES)
         results = Results(sets)
         for variant, seed in jobs:
             run = Run.open(out / variant.folder(seed))
@@ -141,8 +126,8 @@ class _Experiment:
     given: dict[str, Any]  # The user's own, as they are stored.
     weights: str | None  # A digest of the starting weights.
 
-    def start(self, folder: Path, inputs: list[Path]) -> None:
-        with replacing(folder, KIND, True, inputs) as stage:
+    def start(self, folder: OutputFolder, inputs: list[Path]) -> None:
+        with folder.stage(True, inputs) as stage:
             self.parts.write(stage)
             about = {"data": list(map(str, inputs)), "settings": self.given}
             write_json(stage / MARKER, about | {"weights": self.weights}, version=2)
@@ -150,7 +135,7 @@ class _Experiment:
     def difference(self, folder: Path) -> str:
         """How the comparison in `folder` is not this one, or ""."""
         stored = read_json(folder / MARKER, *KIND.keys)
-        if stored["settings"] != self.given:
+        if upgrade.settings(stored["settings"]) != self.given:
             return "with other settings"
         if stored.get("weights", self.weights) != self.weights:
             return "from other starting weights"
@@ -166,61 +151,54 @@ class _Experiment:
 
 
 @contextmanager
-def _folder_for(
-    experiment: _Experiment,
-    out: Path,
-    overwrite: bool,
-    inputs: list[Path],
-    held: ExitStack,
-) -> Iterator[Path]:
-    """Yield where to train, and leave `out` locked. Finished runs are replaced last."""
-    is_ours = (out / MARKER).is_file() and own_files(out, KIND) is not None
-    if is_ours and _first_run(out):
-        held.enter_context(locked(out))
-        if not overwrite:
-            if difference := experiment.difference(out):
-                raise Error(
-                    f"{out} holds a comparison {difference}; choose another --out, or "
-                    "pass --overwrite to replace all of its runs"
-                )
-            yield out
-            return
-        check_output(out, KIND, True, inputs)
-        folder = out / REPLACEMENT
-        if not (folder / MARKER).is_file() or experiment.difference(folder):
-            experiment.start(folder, inputs)
+def _place_to_train(
+    experiment: _Experiment, folder: OutputFolder, overwrite: bool, inputs: list[Path]
+) -> Iterator[OutputFolder]:
+    """Go on with the same experiment, or start it. Finished runs are replaced last."""
+    # An attempt that failed before any run began leaves nothing to protect.
+    has_runs = folder.has_output and bool(_first_run(folder.path))
+    replaces = has_runs and overwrite
+    if replaces or not has_runs:
+        folder.check(overwrite or folder.has_output, inputs)
+    elif difference := experiment.difference(folder.path):
+        raise Error(
+            f"{folder.path} holds a comparison {difference}; choose another --out, or "
+            "pass --overwrite to replace all of its runs"
+        )
+    with folder.grow(replaces) as growing:
+        begun = has_runs and growing.has_output
+        if not begun or (replaces and experiment.difference(growing.path)):
+            experiment.start(growing, inputs)
         try:
-            yield folder
+            yield growing
         except Diverged:
-            discard(folder, KIND, keep_folder=False)
+            if replaces:
+                growing.discard()
             raise
-        for empty in out.glob(f"*seed-*/{SNAPSHOTS}"):  # A diverged run's would stay.
-            with suppress(OSError):
+        for empty in folder.path.glob(f"*seed-*/{SNAPSHOTS}") if replaces else ():
+            with suppress(OSError):  # A diverged run's would stay.
                 empty.rmdir()
-        move_in(folder, out, KIND)
-    else:  # An attempt that failed before any run began leaves nothing to protect.
-        check_output(out, KIND, overwrite or is_ours, inputs)
-        experiment.start(out, inputs)
-        held.enter_context(locked(out))
-        yield out
 
 
 def _train_all(
-    folder: Path, experiment: _Experiment, jobs: list[tuple[Variant, int]], gpu: bool
+    folder: OutputFolder,
+    experiment: _Experiment,
+    jobs: list[tuple[Variant, int]],
+    gpu: bool,
 ) -> list[str]:
     """Return the names of the runs that diverged."""
     settings, diverged = experiment.settings, []
-    if first := _first_run(folder):
+    if first := _first_run(folder.path):
         # Defaults may have changed since, and the runs must differ in nothing else.
         settings = first.own_recipe.to_json() | settings
         settings["steps"] = settings["steps"] or first.own_recipe.steps
-    sets = _watching(experiment.parts.open(folder))
+    sets = _watching(experiment.parts.open(folder.path))
     for variant, seed in jobs:
         name = variant.folder(seed)
         options: dict[str, Any] = settings | variant.settings(seed) | sets.watched
-        written(folder, KIND, folder / name)
+        folder.record(folder.path / name)
         try:
-            train(sets.train, folder / name, resume=True, gpu=gpu, **options)
+            train(sets.train, folder.path / name, resume=True, gpu=gpu, **options)
         except Diverged as error:
             log.warning("%s; going on without it", error.what)
             diverged.append(name)

@@ -55,7 +55,6 @@ class ComparedData:
             source.prepared for source in self._sources.values()
         )
         self.format = suggest_format(train)
-        self.is_digits = self.format == mnist.FORMAT and len(train.classes) <= 10
         for source in scored.values():
             if source.prepared and source.format != self.format:
                 raise Error(f"convert {source.name} with `--like {train.name}`")

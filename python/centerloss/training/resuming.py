@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from caffe.proto import caffe_pb2
+from centerloss import upgrade
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
 from centerloss.nets import loading
@@ -51,9 +52,7 @@ def point_files(run: Run, sets: Sets) -> Any:
         path = run.path / f"{name}.prototxt"
         if data and path.exists():
             net = loading.read_prototxt(path, caffe_pb2.NetParameter())
-            first = net.layer[0]  # Format version 1 has a Data layer there.
-            reader = first.data_param if first.type == "Data" else first.batch_param
-            reader.source = loading.path_text(data.path)
+            upgrade.reader(net).source = loading.path_text(data.path)
             _update(path, net)
     path = run.path / "solver.prototxt"
     solver = loading.read_prototxt(path, caffe_pb2.SolverParameter())

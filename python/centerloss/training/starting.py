@@ -14,7 +14,7 @@ from centerloss.data.images import ImageFormat
 from centerloss.data.seen import Seen
 from centerloss.data.writer import write_parts
 from centerloss.errors import Error
-from centerloss.files import PathLike, replacing
+from centerloss.files import PathLike
 from centerloss.nets import loading
 from centerloss.nets.backbones import Body, build_body
 from centerloss.nets.builder import Design, input_scale
@@ -22,7 +22,7 @@ from centerloss.nets.pretrained import copy_weights, read_pretrained
 from centerloss.nets.weights import read_weights
 from centerloss.recipe import CUSTOM, Recipe
 from centerloss.report import log
-from centerloss.run import CENTERS, CLASSIFIER, KIND, MARKER, SEEN, Run
+from centerloss.run import CENTERS, CLASSIFIER, SEEN, Run, is_run
 
 _INITIAL = "initial.caffemodel"
 _SPLIT = "data"  # The run's subfolder for the two parts that `hold_out` makes.
@@ -91,38 +91,41 @@ def choose_recipe(settings: Mapping[str, Any], format: ImageFormat) -> Recipe:
 
 def parent_run(weights: PathLike | None) -> Run | None:
     """The run that the setting `weights` names, if it names one."""
-    is_run = weights not in (None, "none") and Path(str(weights), MARKER).is_file()
-    return Run.open(str(weights)) if is_run else None
+    named = weights not in (None, "none") and is_run(str(weights))
+    return Run.open(str(weights)) if named else None
 
 
-def start_run(out: Path, recipe: Recipe, sets: Sets, replicas: int, gpu: bool) -> None:
-    """Write the run's folder, in place of a run that is there."""
-    loading.path_text(out.resolve())
+def start_run(
+    folder: Path, recipe: Recipe, sets: Sets, replicas: int, gpu: bool
+) -> None:
+    """Write a new run's files into the empty `folder`."""
     parent, given = parent_run(recipe.weights), sets
     body = _body(recipe, parent, sets.train.format)
-    with replacing(out, KIND, True, [sets.train.path]) as stage:
-        sets = sets.split(recipe, stage) if recipe.hold_out else sets
-        train, recipe = sets.train, recipe.sized_for(len(sets.train), replicas)
-        if parent and parent.format.channels == train.format.channels:
-            # The parent's tables fit its features, and those its preprocessing.
-            train = replace(train, mean=parent.mean, std=1 / parent.scale)
-        design = Design(recipe, body, train)
-        prototxts = design.prototxts(sets.for_caffe, gpu)
-        if recipe.weights != "none":
-            loading.save_weights(_starting_net(design, parent), stage / _INITIAL)
-            prototxts.solver.weights.append(_INITIAL)
-        prototxts.write(stage)
-        recipe.write(stage / "recipe.toml")
-        Seen.of(sets.train, parent.seen() if parent else None).save(stage / SEEN)
-        earlier = parent.trained_classes.difference(train.classes) if parent else ()
-        run = Run(
-            *(stage, train.classes, train.format, train.mean, input_scale(train.std)),
-            *(body.input, design.feature, design.tables, recipe),
-            data=given.train.digest,
-            earlier_classes=sorted(earlier),
-            watched={part: str(data.path) for part, data in given.watched.items()},
+    sets = sets.split(recipe, folder) if recipe.hold_out else sets
+    train, recipe = sets.train, recipe.sized_for(len(sets.train), replicas)
+    if max(train.counts) < 2:
+        raise Error(
+            f"each of the {len(train.classes):,} classes of {given.train.path} has one "
+            "image, so there is nothing to learn about a class. If those are not the "
+            "classes that you meant, convert with --label-column or --pattern"
         )
-        run.save()
+    if parent and parent.format.channels == train.format.channels:
+        # The parent's tables fit its features, and those its preprocessing.
+        train = replace(train, mean=parent.mean, std=1 / parent.scale)
+    design = Design(recipe, body, train)
+    prototxts = design.prototxts(sets.for_caffe, gpu)
+    if recipe.weights != "none":
+        loading.save_weights(_starting_net(design, parent), folder / _INITIAL)
+        prototxts.solver.weights.append(_INITIAL)
+    prototxts.write(folder)
+    recipe.write(folder / "recipe.toml")
+    run = Run(
+        *(folder, train.classes, train.format, train.mean, input_scale(train.std)),
+        *(body.input, design.feature, design.tables, recipe),
+        data=given.train.digest,
+        watched={part: str(data.path) for part, data in given.watched.items()},
+    )
+    _with_history(run, sets.train, parent).save()
     many = CLASSIFIER in run.tables and len(run.classes) >= _MANY_CLASSES
     if many and not recipe.sampled_classes:
         log.warning(
@@ -130,6 +133,18 @@ def start_run(out: Path, recipe: Recipe, sets: Sets, replicas: int, gpu: bool) -
             "many times faster",
             *(f"{len(run.classes):,}", _SUGGESTED_SAMPLE),
         )
+
+
+def _with_history(run: Run, train: Dataset, parent: Run | None) -> Run:
+    """Record what the weights will have seen: `train`, and what they saw before."""
+    start = run.own_recipe.weights
+    if start != "none":
+        parent = parent or Run.owning(start)
+    before = parent.seen() if parent else None
+    Seen.of(train, before).save(run.path / SEEN)
+    known = start == "none" or bool(parent and parent.history_known and before)
+    earlier = parent.trained_classes.difference(train.classes) if parent else ()
+    return replace(run, history_known=known, earlier_classes=sorted(earlier))
 
 
 def body_of(run: Run) -> Body:

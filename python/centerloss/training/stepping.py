@@ -13,12 +13,11 @@ import caffe
 from caffe._caffe import has_bfloat16
 from caffe.proto import caffe_pb2
 from centerloss.errors import Error
-from centerloss.files import remove, written
+from centerloss.files import REPLACEMENT
 from centerloss.nets import loading
 from centerloss.recipe import MIN_STEPS
 from centerloss.report import log, progress
-from centerloss.run import KIND, Run, weights_of
-from centerloss.training.in_place import REPLACEMENT, claim
+from centerloss.run import Run, weights_of
 from centerloss.training.starting import Sets
 from centerloss.training.watching import History, Watch
 
@@ -51,6 +50,7 @@ def _make_solver(world: Any, serialized: bytes, state: Path | None) -> Any:
     weights = settings.weights[0] if settings.weights and not state else None
     for name in ("snapshot", "weights", "test_net", "test_iter", "test_interval"):
         settings.ClearField(name)
+    settings.snapshot_after_train = False  # So Caffe leaves the folder's lock to us.
     with loading.as_file(settings) as path:
         solver = world.solver(path, weights=weights, snapshot=state)
     solver.net.share_memory(keep=[])  # Only the losses are read.
@@ -69,7 +69,7 @@ class Leader:
             self.name = f"{run.path.parent.name}/{REPLACEMENT}"
         self.states = run.solver_states()
         self.start = max(self.states, default=0)
-        claim(run.path, KIND, _LOG, run.model.name)
+        run.folder.claim(_LOG, run.model.name)
         watches = (Watch(run, part, data) for part, data in sets.watched.items())
         self.watches = [watch for watch in watches if len(watch.sample)]
         self.history = History(run, self.start, events)
@@ -138,13 +138,13 @@ class Leader:
 
     def _snapshot(self) -> None:
         self.solver.snapshot()  # First, since mpirun's kill may be a second away.
-        folder, states = self.run.path, self.run.solver_states()
+        folder, states = self.run.folder, self.run.solver_states()
         files = {step: (state, weights_of(state)) for step, state in states.items()}
         # Snapshots that were there before, from `caffe train`, are left alone.
         new = (file for step in files.keys() - self.states for file in files[step])
-        written(folder, KIND, *new)
+        folder.record(*new)
         old = list(files.values())[:-_KEPT_SNAPSHOTS]
-        remove(folder, KIND, *(file for pair in old for file in pair))
+        folder.remove(*(file for pair in old for file in pair))
         self.history.save()
 
     def _warn_if_little_was_learned(self) -> None:

@@ -1,27 +1,19 @@
 """`train`: from converted data to a run's folder, on one process or on MPI ranks."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import caffe
 import caffe.mpi
 from centerloss.errors import Error
-from centerloss.files import (
-    PathLike,
-    check_output,
-    locked,
-    move_in,
-    own_files,
-    written,
-)
+from centerloss.files import OutputFolder, PathLike
 from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.report import log
-from centerloss.run import KIND, MARKER, Run, has_weights, snapshots_in
-from centerloss.training.in_place import REPLACEMENT, discard
+from centerloss.run import KIND, Run, has_weights, snapshots_in
 from centerloss.training.resuming import point_files, resume_run
 from centerloss.training.starting import Sets, choose_recipe, start_run
 from centerloss.training.stepping import Diverged, Leader, follow
@@ -51,6 +43,7 @@ def train(
     snapshot; of its settings only `steps` may change. Under mpirun every rank calls
     this, and `out` must be on a disk that all share.
     """
+    loading.path_text(Path(out).resolve())
     with caffe.mpi.world() as world, loading.device(gpu, world.local_rank):
         if world.rank:
             follow(world)
@@ -82,42 +75,39 @@ def _run_in(
     gpu: bool,
 ) -> Iterator[Run]:
     """Yield the run to train, locked. One that replaces a model moves in afterwards."""
-    out, existed = out.resolve(), out.exists()
-    holds_run = (out / MARKER).is_file() and own_files(out, KIND) is not None
-    if holds_run and not (resume or overwrite):
-        raise Error(f"{out} holds a run; pass --resume or --overwrite")
-    if resume := resume and holds_run:
-        replaces = (out / REPLACEMENT / MARKER).is_file()
-    else:
-        recipe = choose_recipe(settings, sets.train.format)
-        inputs = [data.path for data in (sets.train, *sets.watched.values())]
-        check_output(out, KIND, overwrite, inputs)
-        replaces = holds_run and has_weights(out)
-    folder = out / REPLACEMENT if replaces else out
-    with ExitStack() as held:
+    with OutputFolder(out.resolve(), KIND) as folder:
+        if folder.has_output and not (resume or overwrite):
+            raise Error(f"{out} holds a run; pass --resume or --overwrite")
+        if resume := resume and folder.has_output:
+            replaces = folder.replacement.has_output
+        else:
+            recipe = choose_recipe(settings, sets.train.format)
+            inputs = [data.path for data in (sets.train, *sets.watched.values())]
+            folder.check(overwrite, inputs)
+            replaces = folder.has_output and has_weights(folder.path)
+        with folder.grow(replaces) as growing:
+            if not resume:
+                _adopt_snapshots(growing)
+                with growing.stage(True, inputs) as stage:
+                    start_run(stage, recipe, sets, replicas, gpu)
+            run = Run.open(growing.path)
+            run = resume_run(run, sets.train, settings if resume else {})
+            try:
+                yield run
+            except (Error, caffe.Error) as error:
+                # A diverged run's curves are worth keeping, if no model is behind them.
+                diverged = isinstance(error, Diverged)
+                if replaces if diverged else not (resume or has_weights(run.path)):
+                    growing.discard()
+                raise
+            if replaces:
+                _adopt_snapshots(folder)
         if replaces:
-            held.enter_context(locked(out))
-        if not resume:
-            _adopt_snapshots(folder)
-            start_run(folder, recipe, sets, replicas, gpu)
-        held.enter_context(locked(folder))
-        run = resume_run(Run.open(folder), sets.train, settings if resume else {})
-        try:
-            yield run
-        except (Error, caffe.Error) as error:
-            # A diverged run's curves are worth keeping, if no model is behind them.
-            diverged = isinstance(error, Diverged)
-            if replaces if diverged else not (resume or has_weights(folder)):
-                discard(folder, KIND, keep_folder=existed and not replaces)
-            raise
-        if replaces:
-            _adopt_snapshots(out)
-            move_in(folder, out, KIND)
             run = Run.open(out)
             point_files(run, sets.of(run))
 
 
-def _adopt_snapshots(folder: Path) -> None:
+def _adopt_snapshots(folder: OutputFolder) -> None:
     """Those that `caffe train` wrote would pass as the snapshots of the next run."""
-    if own_files(folder, KIND) is not None:
-        written(folder, KIND, *snapshots_in(folder))
+    if folder.files is not None:
+        folder.record(*snapshots_in(folder.path))

@@ -11,12 +11,11 @@ from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
 from centerloss.evaluation.scoring import Scorer
 from centerloss.evaluation.summary import figures
-from centerloss.files import read_json, write_json, written
+from centerloss.files import read_json, write_json
 from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.report import log
-from centerloss.run import KIND, Run
-from centerloss.training.in_place import claim
+from centerloss.run import Run
 
 _HISTORY, _CURVES, _EVENTS = "history.json", "curves.png", "tensorboard"
 _WATCHED = ".watched.caffemodel"
@@ -39,7 +38,7 @@ class History:
 
     def __init__(self, run: Run, step: int, events: Callable[..., Any] | None) -> None:
         self._run, self._writer = run, None
-        claim(run.path, KIND, _HISTORY, _CURVES)
+        run.folder.claim(_HISTORY, _CURVES)
         path = run.path / _HISTORY
         self._series: dict[str, list[list[float]]] = {
             name: [row for row in rows if row[0] <= step]
@@ -49,7 +48,7 @@ class History:
             folder = run.path / _EVENTS
             before = set(folder.glob("events.*"))
             self._writer = events(str(folder), purge_step=step + 1, flush_secs=10)
-            written(run.path, KIND, *set(folder.glob("events.*")) - before)
+            run.folder.record(*set(folder.glob("events.*")) - before)
 
     def __enter__(self) -> None:
         pass
@@ -110,11 +109,11 @@ class Watch:
                 data.path,
             )
         elif part == "val":
-            claim(run.path, KIND, run.best_model.name)
+            run.folder.claim(run.best_model.name)
 
     def check(self, run: Run, solver: Any, history: History, gpu: bool) -> Run:
         """Add a point to the curve. On val, keep the weights if they are the best."""
-        claim(run.path, KIND, _WATCHED)
+        run.folder.claim(_WATCHED)
         weights = run.path / _WATCHED
         try:
             loading.save_weights(solver.net, weights)
