@@ -4,6 +4,7 @@ import math
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -285,6 +286,9 @@ def _checked(name: str, given: Any, usual: Any, rule: Rule) -> Any:
             return value.tolist()
         if rule.choices and isinstance(value, str):
             return _SPELLINGS.get(value.lower(), value.lower())
+        if rule.kind in (int, float) and isinstance(value, str):  # A quoted number.
+            with suppress(ValueError):
+                return rule.kind(value)
         if rule.kind is bool and value in (0, 1):
             return bool(value)
         return str(value) if hasattr(value, "__fspath__") else value

@@ -59,7 +59,7 @@ def test_a_file_as_people_type_it_and_options_over_it(tmp_path):
         "lambda = 0.5",
         "batch-size = 8",
         'augment = "mirror, Color"',
-        "steps = 7",
+        'steps = "7"',
     ]
     path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert Recipe.read(path) == Recipe(
