@@ -17,11 +17,10 @@ foreach(pattern ${patterns})
   file(GLOB_RECURSE found ${CAFFE_ROOT}/src/caffe/${pattern})
   list(FILTER found EXCLUDE REGEX "/src/caffe/test/")
   list(APPEND theirs ${found})
-  file(GLOB found CONFIGURE_DEPENDS src/caffe/${pattern}
-    src/caffe/forks/${pattern} src/caffe/layers/${pattern}
-    src/caffe/util/${pattern})
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS src/caffe/${pattern})
+  list(FILTER found EXCLUDE REGEX "/src/caffe/engine/")
   list(APPEND ours ${found})
-  file(GLOB found CONFIGURE_DEPENDS src/centerloss/${pattern})
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS src/kernels/${pattern})
   list(APPEND kernels ${found})
 endforeach()
 

@@ -3,13 +3,8 @@
 
 #include <cstdint>
 #include <memory>
-#include <string_view>
 
-#ifdef __CUDACC__
-#define CAFFE_HOST_DEVICE __host__ __device__
-#else
-#define CAFFE_HOST_DEVICE
-#endif
+#include "kernels/random.hpp"
 
 namespace caffe {
 
@@ -43,38 +38,8 @@ struct Step {
   }
 };
 
-/// 64 random bits that depend on the arguments alone. `Random(a, b, c)` is
-/// `Random(Random(a, b), c)`, so a loop can take the constant part as its key.
-/// This is SplitMix64's output number `counter` for the seed `key`.
-CAFFE_HOST_DEVICE inline uint64_t Random(uint64_t key, uint64_t counter) {
-  uint64_t bits = key + (counter + 1) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
-
-template <typename... More>
-CAFFE_HOST_DEVICE uint64_t Random(uint64_t key, uint64_t first, uint64_t second,
-                                  More... more) {
-  return Random(Random(key, first), second, more...);
-}
-
-/// A key for one named use of a seed, so that two uses draw independently.
-inline uint64_t RandomKey(uint64_t seed, std::string_view name) {
-  for (const unsigned char letter : name) seed = Random(seed, letter);
-  return seed;
-}
-
-/// Random bits as a number in [0, 1).
-CAFFE_HOST_DEVICE inline float RandomFraction(uint64_t bits) {
-  return static_cast<int32_t>(bits >> 40) * 0x1p-24f;
-}
-
-/// Random bits as one of 0 to `count` - 1.
-CAFFE_HOST_DEVICE inline uint32_t RandomBelow(uint64_t bits, uint32_t count) {
-  const uint64_t low = (bits & 0xffffffff) * count;
-  return ((bits >> 32) * count + (low >> 32)) >> 32;
-}
+using kernels::Random, kernels::RandomBelow, kernels::RandomFraction,
+    kernels::RandomKey;
 
 }  // namespace caffe
 

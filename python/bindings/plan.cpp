@@ -1,4 +1,4 @@
-#include "caffe/engines/plan.hpp"
+#include "caffe/engine/plan.hpp"
 
 #include "bindings.hpp"
 
@@ -8,11 +8,11 @@ void BindPlan(py::module_& module) {
   py::reinterpret_borrow<py::class_<Net, shared_ptr<Net>>>(module.attr("Net"))
       .def("share_memory",
            py::overload_cast<Net&, const vector<string>&>(
-               &caffe::engines::ShareMemory),
+               &caffe::engine::ShareMemory),
            py::arg("keep") = vector<string>(),
            "Run faster and in less memory. From now on only the inputs, the "
            "outputs, the parameters and the blobs in `keep` can be read.");
-  module.def("has_bfloat16", &caffe::engines::HasBfloat16,
+  module.def("has_bfloat16", &caffe::engine::HasBfloat16,
              "Whether nets in the current mode follow `precision: BFLOAT16`.");
 }
 

@@ -1,10 +1,10 @@
-#include "caffe/replicas.hpp"
+#include "caffe/solver/replicas.hpp"
 
 #include <omp.h>
 
 #include "bindings.hpp"
-#include "caffe/engines/plan.hpp"
-#include "caffe/launcher.hpp"
+#include "caffe/engine/plan.hpp"
+#include "caffe/solver/launcher.hpp"
 
 int CaffeToolMain(int argc, char** argv);
 
@@ -51,7 +51,7 @@ class PythonLauncher : public caffe::Launcher {
     if (caffe::Caffe::root_solver()) {
       solver.cast<Solver&>().SetActionFunction(requested_action);
     }
-    caffe::engines::ShareMemory(solver.cast<Solver&>());
+    caffe::engine::ShareMemory(solver.cast<Solver&>());
     world_.attr("solve")(solver);
   }
 

@@ -3,7 +3,7 @@
 
 #include "bindings.hpp"
 #include "caffe/sgd_solvers.hpp"
-#include "caffe/util/snapshot_checks.hpp"
+#include "caffe/solver/snapshot_checks.hpp"
 
 namespace pycaffe {
 namespace {

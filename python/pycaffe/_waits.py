@@ -9,7 +9,7 @@ import os
 
 _chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
 if not _chosen:
-    os.environ["GOMP_SPINCOUNT"] = "1500"  # As in src/caffe/engines/waits.cpp.
+    os.environ["GOMP_SPINCOUNT"] = "1500"  # As in src/caffe/system/threads.cpp.
 try:
     importlib.import_module("caffe._caffe")
 finally:

@@ -3,12 +3,12 @@
 #include <cstdio>
 #include <exception>
 
-#include "caffe/engines/waits.hpp"
+#include "caffe/system/threads.hpp"
 
 int CaffeToolMain(int argc, char** argv);
 
 int main(int argc, char** argv) {
-  caffe::engines::RestartWithShortWaits(argv);
+  caffe::RestartWithShortWaits(argv);
   try {
     return CaffeToolMain(argc, argv);
   } catch (const std::exception& error) {

@@ -56,7 +56,7 @@ std::unique_ptr<Net<float>> Build(const string& layers, int inputs,
 int EnginesIn(const Net<float>& net) {
   int count = 0;
   for (const auto& layer : net.layers()) {
-    count += string(typeid(*layer).name()).find("engines") != string::npos;
+    count += string(typeid(*layer).name()).find("engine") != string::npos;
   }
   return count;
 }

@@ -7,9 +7,9 @@
 #include <random>
 #include <vector>
 
-#include "caffe/engines/device.hpp"
+#include "caffe/engine/device.hpp"
 
-namespace caffe::engines {
+namespace caffe::engine {
 namespace {
 
 using Values = std::vector<double>;
@@ -161,16 +161,16 @@ constexpr Pair kOnes{1, 1};
 TEST_F(Convolvers, PointwiseWithRaggedGroups) {
   for (int trial = 0; trial < 30; ++trial) {
     const int groups = Between(1, 3);
-    Check(MakeLoweredConvolver, {Between(1, 4),
-                                 groups,
-                                 groups * Between(1, 80),
-                                 groups * Between(1, 80),
-                                 Two(1, 9),
-                                 {},
-                                 kOnes,
-                                 Two(1, 2),
-                                 {},
-                                 kOnes});
+    Check(MakeGemmConvolver, {Between(1, 4),
+                              groups,
+                              groups * Between(1, 80),
+                              groups * Between(1, 80),
+                              Two(1, 9),
+                              {},
+                              kOnes,
+                              Two(1, 2),
+                              {},
+                              kOnes});
   }
 }
 
@@ -179,7 +179,7 @@ TEST_F(Convolvers, PointwiseInSeveralBlocks) {
   const int shapes[][4] = {
       {1, 1101, 70, 5}, {1, 300, 333, 3}, {7, 260, 9, 15}, {1, 20, 1100, 6}};
   for (const auto& [images, in, out, side] : shapes) {
-    Check(MakeLoweredConvolver,
+    Check(MakeGemmConvolver,
           {images, 1, in, out, {side, side}, {}, kOnes, kOnes, {}, kOnes});
   }
 }
@@ -190,7 +190,7 @@ TEST_F(Convolvers, PointwiseWithAnOddNumberOfOutputs) {
 
 TEST_F(Convolvers, AnyKernel) {
   for (int trial = 0; trial < 30; ++trial) {
-    Check(trial % 5 ? MakeLoweredConvolver : MakeDirectConvolver,
+    Check(trial % 5 ? MakeGemmConvolver : MakeDirectConvolver,
           {Between(1, 3),
            1,
            trial % 2 ? Between(1, 9) : Between(10, 70),
@@ -243,4 +243,4 @@ TEST_F(Convolvers, WinogradWithAStride) {
 }
 
 }  // namespace
-}  // namespace caffe::engines
+}  // namespace caffe::engine

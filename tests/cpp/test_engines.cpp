@@ -1,6 +1,6 @@
 // Each layer that the engines run, on seeded random shapes.
 
-#include "caffe/engines/fusion.hpp"
+#include "caffe/engine/fusion.hpp"
 #include "engine_test.hpp"
 
 namespace caffe {
@@ -41,7 +41,7 @@ TYPED_TEST(EngineTest, ConvolutionByWinograd) {
     const int pad_h = wide ? kernel / 2 : DRAW(0, 4);
     const int pad_w = wide ? kernel / 2 : DRAW(0, 2);
     const int images = DRAW(9, 10);
-    ASSERT_GT(engines::WinogradSpeedup(
+    ASSERT_GT(engine::WinogradSpeedup(
                   {images,
                    1,
                    in,
@@ -258,10 +258,10 @@ TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
       LayerText("Eltwise", "bottom: 'x1'", "y", "z") +
       LayerText("ReLU", "", "z", "z");
   const auto net = Build(layers, 2, {2, 3, 4, 4}, "DEFAULT");
-  const auto device = engines::MakeCpuDevice();
+  const auto device = engine::MakeCpuDevice();
   const auto length = [&](int first, bool backward, bool watched) {
-    const engines::Graph graph{*net, backward, std::vector(4, watched)};
-    return engines::StageAt(graph, *device, first, 6).last - first + 1;
+    const engine::Graph graph{*net, backward, std::vector(4, watched)};
+    return engine::StageAt(graph, *device, first, 6).last - first + 1;
   };
   EXPECT_EQ(length(2, true, false), 1);
   EXPECT_EQ(length(3, true, true), 2);
@@ -272,12 +272,12 @@ TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
 
 TEST(EnginePool, LendsWhatWasReturned) {
   size_t allocated = 0;
-  engines::Pool pool([&](size_t size) {
+  engine::MemoryPool pool([&](size_t size) {
     allocated += size;
-    return engines::Memory(std::malloc(size), std::free);
+    return engine::Memory(std::malloc(size), std::free);
   });
   std::minstd_rand random(1);
-  std::vector<std::pair<engines::Memory, size_t>> live(8);
+  std::vector<std::pair<engine::Memory, size_t>> live(8);
   for (int i = 0; i < 2000; ++i) {
     auto& [memory, size] = live[random() % live.size()];
     size = random() % (1 << 20);

@@ -1,6 +1,6 @@
-// The cases of caffe/forks/kernels.hpp, for the end of test_row_kernels.cpp.
+// The cases of kernels/fork_kernels.hpp, for the end of test_row_kernels.cpp.
 // tests/test_fork_layers.py holds the CPU's results to a float64 reference.
-namespace centerloss {
+namespace kernels {
 namespace {
 
 /// Room among the compared arrays for a struct of reals for each row.
@@ -71,4 +71,4 @@ TEST_P(EmulatedRows, SharedCenters) {
 }
 
 }  // namespace
-}  // namespace centerloss
+}  // namespace kernels

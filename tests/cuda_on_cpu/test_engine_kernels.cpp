@@ -4,19 +4,19 @@
 #include <cmath>
 #include <random>
 
-#include "../../src/caffe/engines/cpu/channels.cpp"
-#include "../../src/caffe/engines/cpu/copies.cpp"
-#include "../../src/caffe/engines/cpu/pooling.cpp"
-#include "../../src/caffe/engines/gpu/gpu_device.cu"
-#include "../../src/caffe/engines/gpu/queue.cpp"
-#include "../../src/caffe/engines/memory.cpp"
-#include "../../src/caffe/engines/pool.cpp"
+#include "../../src/caffe/engine/cpu/channels.cpp"
+#include "../../src/caffe/engine/cpu/copies.cpp"
+#include "../../src/caffe/engine/cpu/pooling.cpp"
+#include "../../src/caffe/engine/gpu/gpu_device.cu"
+#include "../../src/caffe/engine/gpu/gpu_queue.cpp"
+#include "../../src/caffe/engine/memory_pool.cpp"
+#include "../../src/caffe/system/host_memory.cpp"
 
 namespace caffe {
 
 void ClaimMemory(size_t, bool) {}
 
-namespace engines {
+namespace engine {
 
 // The convolutions are the libraries' work, and take no part here.
 std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape&) { return {}; }
@@ -112,11 +112,12 @@ TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
       Values scale = Draw(random, c), bias = Draw(random, c);
       Values slopes = Draw(random, c), sums = Draw(random, 3 * c);
       if (measured) {
-        device.Measure(layout, x.get(), mean.data(), variance.data(),
-                       {means.data(), variances.data(), weight.data(), 0.9});
+        device.BatchStatistics(
+            layout, x.get(), mean.data(), variance.data(),
+            {means.data(), variances.data(), weight.data(), 0.9});
       } else {
-        device.Recall(c, means.data(), variances.data(), weight.data(),
-                      mean.data(), variance.data());
+        device.ReadStatistics(c, means.data(), variances.data(), weight.data(),
+                              mean.data(), variance.data());
       }
       ChannelMap map{mean.data(), variance.data()};
       map.eps = 0.01;
@@ -145,10 +146,11 @@ TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
 
 TEST(EmulatedEngines, PoolingAndCopyingRows) {
   // The second axis ends in a window that lies wholly outside.
-  const PoolAxis rows{7, 4, 3, 2, 1}, columns{6, 3, 2, 3, 0};
+  const PoolingAxis rows{7, 4, 3, 2, 1}, columns{6, 3, 2, 3, 0};
   for (int form = 0; form < 4; ++form) {
     const Type type = form < 2 ? Type::kFloat : Type::kBfloat;
-    const PoolShape s{PoolShape::Kind(form % 2), 2, 35, rows, columns, type};
+    const PoolingShape s{
+        PoolingShape::Kind(form % 2), 2, 35, rows, columns, type};
     ExpectSameOnBoth(type, [&](Device& device) -> std::vector<Values> {
       std::minstd_rand random(1);
       const auto images = [&](int pixels) {
@@ -156,9 +158,9 @@ TEST(EmulatedEngines, PoolingAndCopyingRows) {
                       {2, 35, pixels, Type::kFloat, type});
       };
       Images x = images(42), y = images(12), dy = images(12), dx = images(42);
-      std::vector<Winner> winners(2 * 35 * 12);
-      device.Reduce(s, x.get(), y.get(), winners.data());
-      device.ReduceBackward(s, dy.get(), winners.data(), dx.get());
+      std::vector<Argmax> argmax(2 * 35 * 12);
+      device.PoolingForward(s, x.get(), y.get(), argmax.data());
+      device.PoolingBackward(s, dy.get(), argmax.data(), dx.get());
       device.CopyRows(type, 20, 9, y.get(), 11, x.get(), 35);
       return {x.Fetch(), y.Fetch(), dx.Fetch()};
     });
@@ -215,5 +217,5 @@ TEST(EmulatedEngines, SgdOverMoreParametersThanOneLaunchTakes) {
 }
 
 }  // namespace
-}  // namespace engines
+}  // namespace engine
 }  // namespace caffe

@@ -3,10 +3,10 @@
 
 #include <random>
 
-#include "../../src/centerloss/gpu.cu"
-#include "centerloss/cpu.hpp"
+#include "../../src/kernels/center_loss/gpu.cu"
+#include "kernels/center_loss/cpu.hpp"
 
-namespace centerloss {
+namespace kernels {
 namespace {
 
 struct Case {
@@ -101,4 +101,4 @@ TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
 }
 
 }  // namespace
-}  // namespace centerloss
+}  // namespace kernels

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <random>
 
-#include "../../src/centerloss/rows_gpu.cu"
+#include "../../src/kernels/rows_gpu.cu"
 
-namespace centerloss {
+namespace kernels {
 namespace {
 
 constexpr int kRows = 6;
@@ -186,6 +186,6 @@ TEST_P(EmulatedRows, SampledUpdate) {
 }
 
 }  // namespace
-}  // namespace centerloss
+}  // namespace kernels
 
 #include "fork_kernels.hpp"

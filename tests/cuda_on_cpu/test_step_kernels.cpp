@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "../../src/centerloss/step_kernels.cu"
+#include "../../src/kernels/step_kernels.cu"
 
-namespace centerloss {
+namespace kernels {
 namespace {
 
 /// More spans than one launch takes, and one longer than a block's share.
@@ -30,13 +30,13 @@ TEST_F(EmulatedSpans, AreCopied) {
 }
 
 TEST_F(EmulatedSpans, AreFlaggedWhereWild) {
-  std::vector<int> wild(spans.size(), 7), expected(spans.size());
+  std::vector<int> unbounded(spans.size(), 7), expected(spans.size());
   from[1].back() = -INFINITY;
   from[127].front() = 1e20;
   from[129].back() = NAN;
   expected[1] = expected[127] = expected[129] = 1;
-  FindWildOnGpu(spans, wild.data());
-  EXPECT_EQ(wild, expected);
+  FindUnboundedOnGpu(spans, unbounded.data());
+  EXPECT_EQ(unbounded, expected);
 }
 
 TEST(EmulatedDropout, DrawsTheHostsMask) {
@@ -48,4 +48,4 @@ TEST(EmulatedDropout, DrawsTheHostsMask) {
 }
 
 }  // namespace
-}  // namespace centerloss
+}  // namespace kernels

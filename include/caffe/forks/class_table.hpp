@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "caffe/forks/kernels.hpp"
-#include "caffe/util/rows.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/fork_kernels.hpp"
 
 // For a layer whose bottoms are features and labels, and whose first blob has a
 // row for each class.
@@ -32,9 +32,9 @@ int FeatureSize(const vector<Blob<Dtype>*>& bottom, int axis,
 }
 
 template <typename Dtype>
-centerloss::LabelledRows<Dtype> Labelled(const vector<Blob<Dtype>*>& bottom,
-                                         centerloss::LabelSet labels,
-                                         const Blob<Dtype>* table) {
+kernels::LabelledRows<Dtype> Labelled(const vector<Blob<Dtype>*>& bottom,
+                                      kernels::LabelSet labels,
+                                      const Blob<Dtype>* table) {
   return {{labels, rows::Data(bottom[1]), 1},
           table->shape(1),
           rows::Data(bottom[0]),

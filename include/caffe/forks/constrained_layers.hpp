@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "caffe/layer.hpp"
-#include "caffe/statistics.hpp"
+#include "caffe/solver/statistics.hpp"
 
 namespace caffe {
 

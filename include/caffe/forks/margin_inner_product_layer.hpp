@@ -57,8 +57,8 @@ class MarginInnerProductLayer : public WrappingLayer<Dtype> {
   double Lambda() const;
 
   vector<int> seen_;
-  centerloss::LabelSet labels_{};
-  rows::Array<centerloss::SphereShares<Dtype>> shares_;
+  kernels::LabelSet labels_{};
+  rows::Array<kernels::SphereShares<Dtype>> shares_;
 };
 
 }  // namespace caffe

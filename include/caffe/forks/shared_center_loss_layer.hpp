@@ -12,7 +12,8 @@ namespace caffe {
  * @brief Center loss whose centers lie along a classifier's weights.
  *
  * Each row W_j becomes W_j / (|W_j| + eps), and its center is gamma_j W_j. With
- * M rows, w the loss weight, and p the pull of centerloss/distance.hpp:
+ * M rows, w the loss weight, and p the pull of
+ * kernels/center_loss/distance.hpp:
  *
  *     e = p (x - gamma_y W_y),   loss = sum |e|^2 / (2 M),   dx = w e / M
  *     dgamma_j = gamma_j - the mean of x . W_j over the class's rows, if any
@@ -54,8 +55,8 @@ class SharedCenterLossLayer : public ConstrainedLayer<Dtype> {
   Blob<Dtype>* gamma() { return this->blobs_[1].get(); }
 
   vector<int> seen_;
-  centerloss::LabelSet labels_{};
-  rows::Array<centerloss::SharedPull<Dtype>> pulls_;
+  kernels::LabelSet labels_{};
+  rows::Array<kernels::SharedPull<Dtype>> pulls_;
 };
 
 }  // namespace caffe

@@ -1,21 +1,21 @@
-#ifndef CAFFE_BATCH_LAYER_HPP_
-#define CAFFE_BATCH_LAYER_HPP_
+#ifndef CAFFE_LAYERS_BATCH_LAYER_HPP_
+#define CAFFE_LAYERS_BATCH_LAYER_HPP_
 
 #include <optional>
 #include <vector>
 
+#include "caffe/io/batch_loader.hpp"
+#include "caffe/io/records.hpp"
 #include "caffe/layer.hpp"
-#include "caffe/util/batch_loader.hpp"
-#include "caffe/util/records.hpp"
-#include "centerloss/augment.hpp"
-#include "centerloss/sampler.hpp"
+#include "kernels/augment.hpp"
+#include "kernels/sampler.hpp"
 
 namespace caffe {
 
 /**
  * @brief Draws the batch of (seed, iteration, rank) from an LMDB.
  *
- * The ranks' batches of one pass are consecutive stretches of one stream, so
+ * The ranks' batches of one pass are consecutive ranges of one stream, so
  * together they are the batch that one process would draw, augmentation
  * included. In the TEST phase, each test reads in order from the first record.
  *
@@ -50,11 +50,11 @@ class BatchLayer : public Layer<Dtype> {
 
   int rows_ = 0;
   std::optional<Records> records_;
-  std::optional<centerloss::Sampler> sampler_;
-  centerloss::Augmenter augmenter_;
+  std::optional<kernels::Sampler> sampler_;
+  kernels::Augmenter augmenter_;
   shared_ptr<BatchLoader> loader_;  // Last, as its threads read the others.
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_BATCH_LAYER_HPP_
+#endif  // CAFFE_LAYERS_BATCH_LAYER_HPP_

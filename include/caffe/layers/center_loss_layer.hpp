@@ -1,5 +1,5 @@
-#ifndef CAFFE_CENTER_LOSS_LAYER_HPP_
-#define CAFFE_CENTER_LOSS_LAYER_HPP_
+#ifndef CAFFE_LAYERS_CENTER_LOSS_LAYER_HPP_
+#define CAFFE_LAYERS_CENTER_LOSS_LAYER_HPP_
 
 #include <memory>
 #include <optional>
@@ -10,8 +10,8 @@
 #include "caffe/layer_state.hpp"
 #include "caffe/layers/center_loss_settings.hpp"
 #include "caffe/layers/loss_layer.hpp"
-#include "centerloss/cpu.hpp"
-#include "centerloss/gpu.hpp"
+#include "kernels/center_loss/cpu.hpp"
+#include "kernels/center_loss/gpu.hpp"
 
 namespace caffe {
 
@@ -28,7 +28,8 @@ namespace caffe {
  *     dL/dx  = top_diff e_i / Z
  *     c_j   += alpha sum_{y_i = j} e_i / (1 + n_j)
  *
- * centerloss/distance.hpp has p_i, e_i and L for the L1 and cosine distances.
+ * kernels/center_loss/distance.hpp has p_i, e_i and L for the L1 and cosine
+ * distances.
  *
  * Bottoms: the features, and one label for each row (see the proto's `axis`).
  * Tops: L and, optionally, the sum of p_i.
@@ -76,7 +77,7 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
   void FindRows(const Blob<Dtype>& features, const Blob<Dtype>& labels);
   void CheckCenters() const;
   /// Refuses a bad batch, or writes the tops.
-  void FinishForward(const centerloss::Totals& totals,
+  void FinishForward(const kernels::Totals& totals,
                      const vector<Blob<Dtype>*>& bottom,
                      const vector<Blob<Dtype>*>& top);
   /// Checks that Backward may run. False if it has nothing to do.
@@ -89,18 +90,18 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
   void CollectStage();
 
   CenterLossSettings settings_;
-  centerloss::Rule<Dtype> rule_;
+  kernels::Rule<Dtype> rule_;
   int outer_ = 0, dim_ = 0, inner_ = 0;
   Dtype normalizer_ = 1;
   /// Where the current batch passed Forward, if it did.
   std::optional<Caffe::Brew> forward_mode_;
   bool merged_ = false;
 
-  std::optional<centerloss::Stage<Dtype>> stage_;
-  std::optional<centerloss::Cpu<Dtype>> cpu_;
-  std::shared_ptr<centerloss::Gpu<Dtype>> gpu_;
+  std::optional<kernels::Stage<Dtype>> stage_;
+  std::optional<kernels::Cpu<Dtype>> cpu_;
+  std::shared_ptr<kernels::Gpu<Dtype>> gpu_;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_CENTER_LOSS_LAYER_HPP_
+#endif  // CAFFE_LAYERS_CENTER_LOSS_LAYER_HPP_

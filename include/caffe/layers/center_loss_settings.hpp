@@ -1,10 +1,10 @@
-#ifndef CAFFE_CENTER_LOSS_SETTINGS_HPP_
-#define CAFFE_CENTER_LOSS_SETTINGS_HPP_
+#ifndef CAFFE_LAYERS_CENTER_LOSS_SETTINGS_HPP_
+#define CAFFE_LAYERS_CENTER_LOSS_SETTINGS_HPP_
 
 #include <string>
 
 #include "caffe/proto/caffe.pb.h"
-#include "centerloss/distance.hpp"
+#include "kernels/center_loss/distance.hpp"
 
 namespace caffe {
 
@@ -18,11 +18,11 @@ struct CenterLossSettings {
   double alpha;
   float loss_weight;
   LossParameter::NormalizationMode normalization;
-  centerloss::Distance distance;
+  kernels::Distance distance;
   /// How another fork's form was read; empty for our own.
   std::string translation;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_CENTER_LOSS_SETTINGS_HPP_
+#endif  // CAFFE_LAYERS_CENTER_LOSS_SETTINGS_HPP_

@@ -1,13 +1,13 @@
-#ifndef CAFFE_CLASSIFIER_LAYER_HPP_
-#define CAFFE_CLASSIFIER_LAYER_HPP_
+#ifndef CAFFE_LAYERS_CLASSIFIER_LAYER_HPP_
+#define CAFFE_LAYERS_CLASSIFIER_LAYER_HPP_
 
 #include <vector>
 
 #include "caffe/layer.hpp"
+#include "caffe/layers/rows.hpp"
 #include "caffe/layers/sampled_rows.hpp"
-#include "caffe/util/rows.hpp"
-#include "centerloss/class_index.hpp"
-#include "centerloss/classifier_kernels.hpp"
+#include "kernels/class_index.hpp"
+#include "kernels/classifier_kernels.hpp"
 
 namespace caffe {
 
@@ -72,25 +72,25 @@ class ClassifierLayer : public Layer<Dtype> {
   void Sample(const vector<int>& batch_classes);
   /// Writes the scores of `count` classes: the sample, or those from `first`.
   void Score(const Blob<Dtype>* features, int first, int count, Dtype* scores);
-  void WriteColumns(const Blob<Dtype>& labels, centerloss::LabelSet set,
+  void WriteColumns(const Blob<Dtype>& labels, kernels::LabelSet set,
                     const vector<Blob<Dtype>*>& top);
-  void Summarize(const vector<Blob<Dtype>*>& bottom, centerloss::LabelSet set,
+  void Summarize(const vector<Blob<Dtype>*>& bottom, kernels::LabelSet set,
                  const vector<Blob<Dtype>*>& top);
   /// The rows of a blob that Score reads.
   const Dtype* Rows(int blob, int first = 0);
 
   int dim_ = 0, columns_ = 0;
   vector<int> forward_shape_;
-  centerloss::ClassIndex sample_;
+  kernels::ClassIndex sample_;
   SampledRows<Dtype> stage_{this};
 
   rows::Array<int> sample_classes_;
   /// For each blob, a row for each column.
   vector<rows::Array<Dtype>> picked_, gradients_;
   rows::Array<Dtype> inverse_norms_, scratch_, ones_;
-  rows::Array<centerloss::Standing<Dtype>> standings_;
+  rows::Array<kernels::Standing<Dtype>> standings_;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_CLASSIFIER_LAYER_HPP_
+#endif  // CAFFE_LAYERS_CLASSIFIER_LAYER_HPP_

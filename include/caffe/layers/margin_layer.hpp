@@ -1,10 +1,10 @@
-#ifndef CAFFE_MARGIN_LAYER_HPP_
-#define CAFFE_MARGIN_LAYER_HPP_
+#ifndef CAFFE_LAYERS_MARGIN_LAYER_HPP_
+#define CAFFE_LAYERS_MARGIN_LAYER_HPP_
 
 #include <vector>
 
 #include "caffe/layer.hpp"
-#include "caffe/util/rows.hpp"
+#include "caffe/layers/rows.hpp"
 
 namespace caffe {
 
@@ -52,10 +52,10 @@ class MarginLayer : public Layer<Dtype> {
   /// The margin of this iteration.
   double Margin() const;
 
-  centerloss::LabelSet labels_{};
+  kernels::LabelSet labels_{};
   rows::Array<Dtype> slopes_;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_MARGIN_LAYER_HPP_
+#endif  // CAFFE_LAYERS_MARGIN_LAYER_HPP_

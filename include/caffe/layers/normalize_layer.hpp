@@ -1,11 +1,11 @@
-#ifndef CAFFE_NORMALIZE_LAYER_HPP_
-#define CAFFE_NORMALIZE_LAYER_HPP_
+#ifndef CAFFE_LAYERS_NORMALIZE_LAYER_HPP_
+#define CAFFE_LAYERS_NORMALIZE_LAYER_HPP_
 
 #include <vector>
 
 #include "caffe/layer.hpp"
-#include "caffe/util/rows.hpp"
-#include "centerloss/normalize_kernels.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/normalize_kernels.hpp"
 
 namespace caffe {
 
@@ -43,10 +43,10 @@ class NormalizeLayer : public Layer<Dtype> {
  private:
   bool l1_ = false;
   Dtype eps_ = 0;
-  centerloss::Vectors vectors_{};
+  kernels::Vectors vectors_{};
   rows::Array<Dtype> norms_;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_NORMALIZE_LAYER_HPP_
+#endif  // CAFFE_LAYERS_NORMALIZE_LAYER_HPP_

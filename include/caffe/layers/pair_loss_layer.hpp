@@ -1,11 +1,11 @@
-#ifndef CAFFE_PAIR_LOSS_LAYER_HPP_
-#define CAFFE_PAIR_LOSS_LAYER_HPP_
+#ifndef CAFFE_LAYERS_PAIR_LOSS_LAYER_HPP_
+#define CAFFE_LAYERS_PAIR_LOSS_LAYER_HPP_
 
 #include <vector>
 
 #include "caffe/layers/loss_layer.hpp"
-#include "caffe/util/rows.hpp"
-#include "centerloss/pair_kernels.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/pair_kernels.hpp"
 
 namespace caffe {
 
@@ -55,9 +55,9 @@ class PairLossLayer : public LossLayer<Dtype> {
 
   rows::Array<int> classes_;
   rows::Array<Dtype> all_features_, matrix_, slopes_;
-  rows::Array<centerloss::PairTerms<Dtype>> terms_;
+  rows::Array<kernels::PairTerms<Dtype>> terms_;
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_PAIR_LOSS_LAYER_HPP_
+#endif  // CAFFE_LAYERS_PAIR_LOSS_LAYER_HPP_

@@ -1,13 +1,13 @@
-#ifndef CAFFE_SAMPLED_ROWS_HPP_
-#define CAFFE_SAMPLED_ROWS_HPP_
+#ifndef CAFFE_LAYERS_SAMPLED_ROWS_HPP_
+#define CAFFE_LAYERS_SAMPLED_ROWS_HPP_
 
 #include <string>
 #include <vector>
 
 #include "caffe/layer.hpp"
-#include "caffe/util/rows.hpp"
-#include "centerloss/class_index.hpp"
-#include "centerloss/classifier_kernels.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/class_index.hpp"
+#include "kernels/classifier_kernels.hpp"
 
 namespace caffe {
 
@@ -42,13 +42,13 @@ class SampledRows : public LayerState {
  private:
   int dim(int blob) const { return layer_.blobs()[blob]->count(1); }
   /// The update of one blob, but for its pointers.
-  centerloss::UpdateRows<Dtype> Rule(int blob) const;
+  kernels::UpdateRows<Dtype> Rule(int blob) const;
 
   Layer<Dtype>& layer_;
-  centerloss::Method method_ = centerloss::Method::kSgd;
+  kernels::Method method_ = kernels::Method::kSgd;
   vector<shared_ptr<Blob<Dtype>>> history_;
 
-  centerloss::ClassIndex classes_;
+  kernels::ClassIndex classes_;
   vector<rows::Array<Dtype>> sums_;
   int merged_ranks_ = 0;
 
@@ -59,4 +59,4 @@ class SampledRows : public LayerState {
 
 }  // namespace caffe
 
-#endif  // CAFFE_SAMPLED_ROWS_HPP_
+#endif  // CAFFE_LAYERS_SAMPLED_ROWS_HPP_

@@ -1,10 +1,10 @@
-#ifndef CAFFE_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_
-#define CAFFE_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_
+#ifndef CAFFE_LAYERS_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_
+#define CAFFE_LAYERS_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_
 
 #include <vector>
 
+#include "caffe/layers/rows.hpp"
 #include "caffe/layers/softmax_loss_layer.hpp"
-#include "caffe/util/rows.hpp"
 
 namespace caffe {
 
@@ -40,11 +40,11 @@ class SmoothedSoftmaxLossLayer : public SoftmaxWithLossLayer<Dtype> {
  private:
   using Plain = SoftmaxWithLossLayer<Dtype>;
 
-  centerloss::LabelSet labels_{};
+  kernels::LabelSet labels_{};
   rows::Array<Dtype> leads_;
   Dtype weight_ = 0;  // e, divided by the loss's normalizer.
 };
 
 }  // namespace caffe
 
-#endif  // CAFFE_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_
+#endif  // CAFFE_LAYERS_SMOOTHED_SOFTMAX_LOSS_LAYER_HPP_

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "caffe/forks/kernels.hpp"
-#include "caffe/util/rows.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/fork_kernels.hpp"
 
 namespace caffe {
 
@@ -19,10 +19,9 @@ template <typename Dtype>
 void ConstrainedLayer<Dtype>::NormalizeWeights(Dtype inside, Dtype outside) {
   const Blob<Dtype>* stored = this->blobs_[0].get();
   const int dim = stored->count(1);
-  rows::Run(
-      stored->shape(0), dim,
-      centerloss::UnitRows<Dtype>{dim, inside, outside, rows::Data(stored),
-                                  rows::MutableData(weights())});
+  rows::Run(stored->shape(0), dim,
+            kernels::UnitRows<Dtype>{dim, inside, outside, rows::Data(stored),
+                                     rows::MutableData(weights())});
 }
 
 template <typename Dtype>
@@ -111,7 +110,7 @@ void ClampedScaleLayer<Dtype>::Constrain(const vector<Blob<Dtype>*>& bottom) {
   if (scale->count() == 0) return;
   rows::Run(
       scale->count() / dim, dim,
-      centerloss::ClampRows<Dtype>{
+      kernels::ClampRows<Dtype>{
           dim, param.has_min_value() ? param.min_value() : -kNone,
           param.has_max_value() ? param.max_value() : kNone, rows::Data(scale),
           rows::MutableData(this->Constrained(scale))});

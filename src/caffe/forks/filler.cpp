@@ -1,8 +1,8 @@
 #include "caffe/filler.hpp"
 
 #include "caffe/forks/filler.hpp"
-#include "caffe/forks/kernels.hpp"
-#include "centerloss/rows.hpp"
+#include "kernels/fork_kernels.hpp"
+#include "kernels/rows.hpp"
 
 namespace caffe::forks {
 namespace {
@@ -18,8 +18,8 @@ class UnitBallFiller : public Filler<Dtype> {
     const int dim = blob->count() / rows;
     Dtype* values = blob->mutable_cpu_data();
     caffe_rng_gaussian<Dtype>(blob->count(), 0, 1, values);
-    centerloss::RunRowsOnCpu(
-        centerloss::UnitRows<Dtype>{dim, 0, 0, values, values}, rows, dim);
+    kernels::RunRowsOnCpu(kernels::UnitRows<Dtype>{dim, 0, 0, values, values},
+                          rows, dim);
   }
 };
 

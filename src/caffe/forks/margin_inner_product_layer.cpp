@@ -56,9 +56,9 @@ void MarginInnerProductLayer<Dtype>::Forward_cpu(
   const auto in = forks::Labelled(bottom, labels_, this->weights());
   const int size = bottom[1]->count();
   rows::Run(size, in.dim,
-            centerloss::SphereMargin<Dtype>{
-                in, param().type() + 1, Lambda(), rows::MutableData(top[0]),
-                shares_.Resize(size).mutable_data()});
+            kernels::SphereMargin<Dtype>{in, param().type() + 1, Lambda(),
+                                         rows::MutableData(top[0]),
+                                         shares_.Resize(size).mutable_data()});
   if (top.size() > 1) top[1]->mutable_cpu_data()[0] = Lambda();
   seen_ = bottom[0]->shape();
 }
@@ -71,10 +71,9 @@ void MarginInnerProductLayer<Dtype>::Backward_cpu(
   WrappingLayer<Dtype>::Backward_cpu(top, propagate_down, bottom);
   if (!propagate_down[0]) return;
   const auto in = forks::Labelled(bottom, labels_, this->weights());
-  rows::Run(
-      shares_.size(), in.dim,
-      centerloss::SphereDiffs<Dtype>{in, shares_.data(), rows::Diff(top[0]),
-                                     rows::MutableDiff(bottom[0])});
+  rows::Run(shares_.size(), in.dim,
+            kernels::SphereDiffs<Dtype>{in, shares_.data(), rows::Diff(top[0]),
+                                        rows::MutableDiff(bottom[0])});
 }
 
 INSTANTIATE_CLASS(MarginInnerProductLayer);

@@ -1,7 +1,7 @@
 #include "caffe/forks/permutation_layers.hpp"
 
-#include "caffe/forks/kernels.hpp"
-#include "caffe/util/rows.hpp"
+#include "caffe/layers/rows.hpp"
+#include "kernels/fork_kernels.hpp"
 
 namespace caffe {
 
@@ -43,8 +43,8 @@ void FlipLayer<Dtype>::Move(const Blob<Dtype>& x, bool, const Dtype* from,
   const FlipParameter& param = this->layer_param_.flip_param();
   rows::Run(
       x.count(0, 3), x.width(),
-      centerloss::FlipLines<Dtype>{x.height(), x.width(), param.flip_height(),
-                                   param.flip_width(), from, to});
+      kernels::FlipLines<Dtype>{x.height(), x.width(), param.flip_height(),
+                                param.flip_width(), from, to});
 }
 
 template <typename Dtype>
@@ -61,7 +61,7 @@ void ShuffleChannelLayer<Dtype>::Move(const Blob<Dtype>& x, bool back,
   const int groups = this->layer_param_.shuffle_channel_param().group();
   const int channels = x.shape(1), area = x.count(2);
   rows::Run(x.count(0, 2), area,
-            centerloss::ShuffleChannels<Dtype>{
+            kernels::ShuffleChannels<Dtype>{
                 channels, back ? channels / groups : groups, area, from, to});
 }
 

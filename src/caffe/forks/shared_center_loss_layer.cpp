@@ -62,11 +62,11 @@ void SharedCenterLossLayer<Dtype>::Forward_cpu(
   const auto in = forks::Labelled(bottom, labels_, this->weights());
   const int size = bottom[1]->count();
   rows::Run(size, in.dim,
-            centerloss::SharedPulls<Dtype>{
+            kernels::SharedPulls<Dtype>{
                 in, param().type() == SharedCenterLossParameter::COSINE,
                 param().margin(), rows::Data(gamma()),
                 pulls_.Resize(size).mutable_data()});
-  const centerloss::SharedPull<Dtype>* pulls = pulls_.host();
+  const kernels::SharedPull<Dtype>* pulls = pulls_.host();
   double twice_loss = 0, pull = 0;
   for (int i = 0; i < size; ++i) {
     twice_loss += pulls[i].twice_loss;
@@ -87,21 +87,20 @@ void SharedCenterLossLayer<Dtype>::Backward_cpu(
   const Dtype* gammas = rows::Data(gamma());
   if (propagate_down[0]) {
     rows::Run(size, in.dim,
-              centerloss::SharedPullDiffs<Dtype>{
-                  in, top[0]->cpu_diff()[0] / size, gammas, pulls_.data(),
-                  rows::MutableDiff(bottom[0])});
+              kernels::SharedPullDiffs<Dtype>{in, top[0]->cpu_diff()[0] / size,
+                                              gammas, pulls_.data(),
+                                              rows::MutableDiff(bottom[0])});
   }
   if (!this->param_propagate_down(1)) return;
   Dtype* diffs = rows::MutableDiff(gamma());
   if (param().gamma_shared()) {
-    rows::Run(
-        1, classes(),
-        centerloss::CommonGammaDiffs<Dtype>{classes(), size, param().eps(),
-                                            pulls_.data(), gammas, diffs});
+    rows::Run(1, classes(),
+              kernels::CommonGammaDiffs<Dtype>{classes(), size, param().eps(),
+                                               pulls_.data(), gammas, diffs});
   } else {
     rows::Run(size, size,
-              centerloss::OwnGammaDiffs<Dtype>{in.targets, size, pulls_.data(),
-                                               gammas, diffs});
+              kernels::OwnGammaDiffs<Dtype>{in.targets, size, pulls_.data(),
+                                            gammas, diffs});
   }
 }
 

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "caffe/filler.hpp"
-#include "caffe/replicas.hpp"
-#include "caffe/util/labels.hpp"
+#include "caffe/layers/labels.hpp"
+#include "caffe/solver/replicas.hpp"
 
 namespace caffe {
 
@@ -114,7 +114,7 @@ Dtype CenterLossLayer<Dtype>::Normalizer(int valid_rows) const {
 }
 
 template <typename Dtype>
-void CenterLossLayer<Dtype>::FinishForward(const centerloss::Totals& totals,
+void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
                                            const vector<Blob<Dtype>*>& bottom,
                                            const vector<Blob<Dtype>*>& top) {
   if (totals.bad) {
@@ -149,7 +149,7 @@ template <typename Dtype>
 void CenterLossLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
                                          const vector<Blob<Dtype>*>& top) {
   forward_mode_.reset();
-  centerloss::Totals totals{};
+  kernels::Totals totals{};
   if (outer_ * inner_ > 0) {
     totals = cpu_->Forward(
         {bottom[0]->cpu_data(), bottom[1]->cpu_data(), outer_, dim_, inner_},
@@ -163,8 +163,8 @@ void CenterLossLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
                                           const vector<bool>& propagate_down,
                                           const vector<Blob<Dtype>*>& bottom) {
   if (!StartBackward(propagate_down, bottom)) return;
-  const centerloss::Batch<Dtype> batch{bottom[0]->cpu_data(), nullptr, outer_,
-                                       dim_, inner_};
+  const kernels::Batch<Dtype> batch{bottom[0]->cpu_data(), nullptr, outer_,
+                                    dim_, inner_};
   const Dtype scale = top[0]->cpu_diff()[0] / normalizer_;
   Dtype* gradient = propagate_down[0] ? bottom[0]->mutable_cpu_diff() : nullptr;
   CollectStage();

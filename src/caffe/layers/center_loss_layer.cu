@@ -6,8 +6,8 @@ template <typename Dtype>
 void CenterLossLayer<Dtype>::Forward_gpu(const vector<Blob<Dtype>*>& bottom,
                                          const vector<Blob<Dtype>*>& top) {
   forward_mode_.reset();
-  if (!gpu_) gpu_ = std::make_shared<centerloss::Gpu<Dtype>>(rule_);
-  centerloss::Totals totals{};
+  if (!gpu_) gpu_ = std::make_shared<kernels::Gpu<Dtype>>(rule_);
+  kernels::Totals totals{};
   if (outer_ * inner_ > 0) {
     totals = gpu_->Forward(
         {bottom[0]->gpu_data(), bottom[1]->gpu_data(), outer_, dim_, inner_},

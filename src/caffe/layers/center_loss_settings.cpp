@@ -4,20 +4,20 @@
 #include <cmath>
 #include <optional>
 
-#include "caffe/util/error.hpp"
+#include "caffe/system/error.hpp"
 
 namespace caffe {
 namespace {
 
 constexpr float kClusterNumLossWeight = 0.003f;
 
-centerloss::Distance ReadDistance(const CenterLossParameter& param) {
+kernels::Distance ReadDistance(const CenterLossParameter& param) {
   const bool cosine = param.type() == CenterLossParameter::COSINE;
   const float margin = param.margin();
   if (param.distance_type() == "L1") {
     REFUSE_IF(cosine || margin != 0) << "distance_type: \"L1\" takes no type: "
                                         "COSINE and no margin. Keep one.";
-    return centerloss::Distance::kL1;
+    return kernels::Distance::kL1;
   }
   REFUSE_IF(param.distance_type() != "L2")
       << "distance_type is \"" << param.distance_type()
@@ -26,7 +26,7 @@ centerloss::Distance ReadDistance(const CenterLossParameter& param) {
       << "margin is " << margin << ". Give a cosine above -1 and at most 1.";
   REFUSE_IF(!cosine && !(margin >= 0 && std::isfinite(margin)))
       << "margin is " << margin << ". Give a distance of 0 or more.";
-  return cosine ? centerloss::Distance::kCosine : centerloss::Distance::kL2;
+  return cosine ? kernels::Distance::kCosine : kernels::Distance::kL2;
 }
 
 int ReadClasses(const CenterLossParameter& param) {

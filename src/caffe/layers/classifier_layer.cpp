@@ -132,29 +132,29 @@ void ClassifierLayer<Dtype>::Score(const Blob<Dtype>* features, int first,
   for (size_t i = 0; sampling() && i < picked_.size(); ++i) {
     const Blob<Dtype>* table = this->blobs_[i].get();
     const int dim = table->count(1);
-    rows::Run(count, dim,
-              centerloss::PickRows<Dtype>{
-                  dim, rows::Data(table), sample_classes_.data(),
-                  picked_[i].Resize(count * dim).mutable_data(),
-                  i ? nullptr : inverse_norms});
+    rows::Run(
+        count, dim,
+        kernels::PickRows<Dtype>{dim, rows::Data(table), sample_classes_.data(),
+                                 picked_[i].Resize(count * dim).mutable_data(),
+                                 i ? nullptr : inverse_norms});
   }
   if (!sampling() && inverse_norms) {
     rows::Run(count, dim_,
-              centerloss::PickRows<Dtype>{dim_, Rows(0, first), nullptr,
-                                          nullptr, inverse_norms});
+              kernels::PickRows<Dtype>{dim_, Rows(0, first), nullptr, nullptr,
+                                       inverse_norms});
   }
   const int size = features->shape(0);
   rows::Multiply(false, true, size, count, dim_, rows::Data(features),
                  Rows(0, first), scores);
   rows::Run(size, count,
-            centerloss::MapColumns<Dtype>{
+            kernels::MapColumns<Dtype>{
                 count, scores, inverse_norms,
                 param().bias_term() ? Rows(1, first) : nullptr, scores});
 }
 
 template <typename Dtype>
 void ClassifierLayer<Dtype>::WriteColumns(const Blob<Dtype>& labels,
-                                          centerloss::LabelSet set,
+                                          kernels::LabelSet set,
                                           const vector<Blob<Dtype>*>& top) {
   if (top.size() < 2) return;
   std::transform(labels.cpu_data(), labels.cpu_data() + labels.count(),
@@ -171,7 +171,7 @@ void ClassifierLayer<Dtype>::WriteColumns(const Blob<Dtype>& labels,
 
 template <typename Dtype>
 void ClassifierLayer<Dtype>::Summarize(const vector<Blob<Dtype>*>& bottom,
-                                       centerloss::LabelSet set,
+                                       kernels::LabelSet set,
                                        const vector<Blob<Dtype>*>& top) {
   constexpr int kBlock = 4096;
   const int size = bottom[0]->shape(0);
@@ -180,7 +180,7 @@ void ClassifierLayer<Dtype>::Summarize(const vector<Blob<Dtype>*>& bottom,
     Score(bottom[0], first, count,
           scratch_.Resize(size_t(size) * count).mutable_data());
     rows::Run(size, count,
-              centerloss::RankTargets<Dtype>{
+              kernels::RankTargets<Dtype>{
                   set, first, count, rows::Data(bottom[1]), scratch_.data(),
                   standings_.Resize(size).mutable_data()});
   }
@@ -202,7 +202,7 @@ template <typename Dtype>
 void ClassifierLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
                                          const vector<Blob<Dtype>*>& top) {
   forward_shape_.clear();
-  centerloss::LabelSet set{};
+  kernels::LabelSet set{};
   if (bottom.size() > 1) {
     set = rows::CheckedLabels(this->layer_param_, *bottom[1], classes());
   }
@@ -235,7 +235,7 @@ void ClassifierLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
   }
   if (param().unit_rows()) {
     rows::Run(size, columns_,
-              centerloss::MapColumns<Dtype>{
+              kernels::MapColumns<Dtype>{
                   columns_, dz, inverse_norms_.data(), nullptr,
                   scratch_.Resize(size * columns_).mutable_data()});
     dz = scratch_.data();
@@ -250,18 +250,18 @@ void ClassifierLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
                    gradient);
     if (param().unit_rows()) {
       rows::Run(columns_, dim_,
-                centerloss::ProjectRows<Dtype>{
-                    dim_, Rows(0), inverse_norms_.data(), gradient});
+                kernels::ProjectRows<Dtype>{dim_, Rows(0),
+                                            inverse_norms_.data(), gradient});
     }
   }
   if (sampling()) return stage_.Add(sample_.labels(), &gradients_);
   for (size_t i = 0; i < gradients_.size(); ++i) {
     if (!learns(i)) continue;
     Blob<Dtype>* table = this->blobs_[i].get();
-    rows::Run(columns_, table->count(1),
-              centerloss::AddRows<Dtype>{table->count(1), columns_,
-                                         gradients_[i].data(), nullptr,
-                                         rows::MutableDiff(table)});
+    rows::Run(
+        columns_, table->count(1),
+        kernels::AddRows<Dtype>{table->count(1), columns_, gradients_[i].data(),
+                                nullptr, rows::MutableDiff(table)});
   }
 }
 

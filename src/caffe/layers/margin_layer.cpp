@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "centerloss/target_kernels.hpp"
+#include "kernels/target_kernels.hpp"
 
 namespace caffe {
 
@@ -54,13 +54,13 @@ void MarginLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
   rows::Copy(top[0]->count(), rows::Data(bottom[0]), rows::MutableData(top[0]));
   if (!active()) return;
   rows::Run(slopes_.size(), 1,
-            centerloss::ApplyMargin<Dtype>{{labels_, rows::Data(bottom[1]), 1},
-                                           angle(),
-                                           param().only_above_margin(),
-                                           margin,
-                                           param().scale(),
-                                           rows::MutableData(top[0]),
-                                           slopes_.mutable_data()});
+            kernels::ApplyMargin<Dtype>{{labels_, rows::Data(bottom[1]), 1},
+                                        angle(),
+                                        param().only_above_margin(),
+                                        margin,
+                                        param().scale(),
+                                        rows::MutableData(top[0]),
+                                        slopes_.mutable_data()});
 }
 
 template <typename Dtype>
@@ -71,9 +71,9 @@ void MarginLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
   rows::Copy(top[0]->count(), rows::Diff(top[0]), rows::MutableDiff(bottom[0]));
   if (!active() || !angle()) return;
   rows::Run(slopes_.size(), 1,
-            centerloss::MarginDiffs<Dtype>{{labels_, rows::Data(bottom[1]), 1},
-                                           slopes_.data(),
-                                           rows::MutableDiff(bottom[0])});
+            kernels::MarginDiffs<Dtype>{{labels_, rows::Data(bottom[1]), 1},
+                                        slopes_.data(),
+                                        rows::MutableDiff(bottom[0])});
 }
 
 INSTANTIATE_CLASS(MarginLayer);

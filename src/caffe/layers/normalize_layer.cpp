@@ -43,7 +43,7 @@ void NormalizeLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
                                         const vector<Blob<Dtype>*>& top) {
   rows::Run(
       norms_.size(), vectors_.dim,
-      centerloss::NormalizeRows<Dtype>{
+      kernels::NormalizeRows<Dtype>{
           vectors_, l1_, eps_, this->layer_param_.normalize_param().coeff(),
           rows::Data(bottom[0]), rows::MutableData(top[0]),
           norms_.mutable_data()});
@@ -60,7 +60,7 @@ void NormalizeLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
   const NormalizeParameter& param = this->layer_param_.normalize_param();
   const bool from_norms = top.size() > 1 && param.bp_norm();
   rows::Run(norms_.size(), vectors_.dim,
-            centerloss::NormalizeDiffs<Dtype>{
+            kernels::NormalizeDiffs<Dtype>{
                 vectors_, l1_, !param.fix_gradient(), param.coeff(),
                 rows::Data(bottom[0]), norms_.data(), rows::Diff(top[0]),
                 from_norms ? rows::Diff(top[1]) : nullptr,

@@ -51,11 +51,11 @@ void PairLossLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
   rows::Multiply(false, true, size, size, dim, x, x,
                  matrix_.Resize(size * size).mutable_data());
   rows::Run(size, 4 * size,
-            centerloss::MinePairs<Dtype>{
+            kernels::MinePairs<Dtype>{
                 triplet_, margin_, size, dim, classes_.data(), x,
                 matrix_.data(), slopes_.Resize(size * size).mutable_data(),
                 terms_.Resize(size).mutable_data()});
-  centerloss::PairTerms<double> sum{};
+  kernels::PairTerms<double> sum{};
   std::for_each_n(terms_.host(), size, [&](const auto& terms) {
     sum = {sum.pull + terms.pull, sum.push + terms.push,
            sum.pulls + terms.pulls, sum.pushes + terms.pushes};
@@ -75,11 +75,10 @@ void PairLossLayer<Dtype>::Backward_cpu(const vector<Blob<Dtype>*>& top,
   const int size = classes_.size(), own = shape_[0];
   // A rank has the whole gradient of its rows, and the solver takes the mean.
   const double weight = double{top[0]->cpu_diff()[0]} * ranks_;
-  rows::Run(
-      own, size,
-      centerloss::WeighPairs<Dtype>{size, first_row_, Dtype(weight / pulls_),
-                                    Dtype(weight / pushes_), slopes_.data(),
-                                    matrix_.mutable_data()});
+  rows::Run(own, size,
+            kernels::WeighPairs<Dtype>{size, first_row_, Dtype(weight / pulls_),
+                                       Dtype(weight / pushes_), slopes_.data(),
+                                       matrix_.mutable_data()});
   rows::Multiply(false, false, own, bottom[0]->count(1), size, matrix_.data(),
                  features(bottom[0]), rows::MutableDiff(bottom[0]));
 }

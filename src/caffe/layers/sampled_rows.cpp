@@ -9,7 +9,7 @@ namespace caffe {
 
 template <typename Dtype>
 void SampledRows<Dtype>::SetUp() {
-  using centerloss::Method;
+  using kernels::Method;
   const auto& blobs = layer_.blobs();
   sums_.resize(blobs.size());
   received_.resize(blobs.size());
@@ -45,8 +45,8 @@ void SampledRows<Dtype>::Add(const vector<int>& classes,
     sums_[i].Resize(size_t(classes_.size()) * dim(i));
     rows::Run(
         classes.size(), dim(i),
-        centerloss::AddRows<Dtype>{dim(i), used, (*gradients)[i].data(),
-                                   indices_.data(), sums_[i].mutable_data()});
+        kernels::AddRows<Dtype>{dim(i), used, (*gradients)[i].data(),
+                                indices_.data(), sums_[i].mutable_data()});
   }
 }
 
@@ -61,10 +61,9 @@ double SampledRows<Dtype>::SquaredGradient() {
   const int size = classes_.size();
   double sum = 0;
   for (size_t i = 0; i < sums_.size(); ++i) {
-    rows::Run(
-        size, dim(i),
-        centerloss::SquareRows<Dtype>{dim(i), sums_[i].data(),
-                                      squares_.Resize(size).mutable_data()});
+    rows::Run(size, dim(i),
+              kernels::SquareRows<Dtype>{dim(i), sums_[i].data(),
+                                         squares_.Resize(size).mutable_data()});
     sum = std::accumulate(squares_.host(), squares_.host() + size, sum);
   }
   return sum / std::pow(std::max(1, merged_ranks_), 2);
@@ -89,14 +88,14 @@ void SampledRows<Dtype>::Check() {
 }
 
 template <typename Dtype>
-centerloss::UpdateRows<Dtype> SampledRows<Dtype>::Rule(int blob) const {
-  using centerloss::Method;
+kernels::UpdateRows<Dtype> SampledRows<Dtype>::Rule(int blob) const {
+  using kernels::Method;
   const Step& step = layer_.step();
   const SolverParameter& solver = *step.settings;
   const LayerParameter& layer = layer_.layer_param();
   const ParamSpec spec =
       blob < layer.param_size() ? layer.param(blob) : ParamSpec();
-  centerloss::UpdateRows<Dtype> rule{};
+  kernels::UpdateRows<Dtype> rule{};
   rule.method = method_;
   rule.rate = step.rate * spec.lr_mult();
   rule.momentum = step.momentum;
@@ -122,7 +121,7 @@ void SampledRows<Dtype>::Commit() {
   indices_.Assign(classes_.labels());
   const size_t blobs = sums_.size();
   for (size_t i = 0; i < blobs; ++i) {
-    centerloss::UpdateRows<Dtype> update = Rule(i);
+    kernels::UpdateRows<Dtype> update = Rule(i);
     update.classes = indices_.data();
     update.gradients = sums_[i].data();
     update.table = rows::MutableData(layer_.blobs()[i].get());

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "centerloss/target_kernels.hpp"
+#include "kernels/target_kernels.hpp"
 
 namespace caffe {
 
@@ -25,7 +25,7 @@ void SmoothedSoftmaxLossLayer<Dtype>::Forward_cpu(
   labels_ = rows::CheckedLabels(this->layer_param_, *bottom[1],
                                 bottom[0]->shape(this->softmax_axis_));
   rows::Run(size, labels_.classes,
-            centerloss::TargetLeads<Dtype>{
+            kernels::TargetLeads<Dtype>{
                 {labels_, rows::Data(bottom[1]), this->inner_num_},
                 rows::Data(bottom[0]),
                 leads_.Resize(size).mutable_data()});
@@ -47,7 +47,7 @@ void SmoothedSoftmaxLossLayer<Dtype>::Backward_cpu(
                 : Plain::Backward_cpu(top, propagate_down, bottom);
   if (!propagate_down[0]) return;
   rows::Run(leads_.size(), labels_.classes,
-            centerloss::TargetLeadDiffs<Dtype>{
+            kernels::TargetLeadDiffs<Dtype>{
                 {labels_, rows::Data(bottom[1]), this->inner_num_},
                 weight_ * top[0]->cpu_diff()[0],
                 rows::MutableDiff(bottom[0])});

@@ -1,0 +1,56 @@
+// The kernels that keep their values in vector registers. Each is written once,
+// in src/caffe/engine/cpu/vectors, and compiled for each width of register.
+
+#ifndef CAFFE_ENGINE_CPU_VECTOR_KERNELS_HPP_
+#define CAFFE_ENGINE_CPU_VECTOR_KERNELS_HPP_
+
+#include <cstdint>
+
+#include "caffe/engine/cpu/gemm.hpp"
+#include "caffe/engine/cpu/winograd_transform.hpp"
+
+namespace caffe::engine {
+
+/// Memory that will be read soon.
+struct Ahead {
+  uintptr_t start = 0;  ///< A guess, which need not be an address of ours.
+  int64_t bytes = 0;
+};
+
+/// c = start + a b, for one panel of b.
+struct PanelProduct {
+  Type type;  ///< Of a and b, which are read as words.
+  const void* a;
+  int64_t a_row, a_step;  ///< In bytes: to the next row, and the next word.
+  Matrix b, c;
+  Finish finish;       ///< Its bias is not read.
+  const float* start;  ///< May be null.
+  int64_t start_pitch;
+  Ahead ahead[2];
+};
+
+struct VectorKernels {
+  void (*multiply)(const PanelProduct& product);
+  /// Packs a matrix that is not transposed.
+  void (*pack)(const Matrix& from, const Panels& to);
+  /// Writes `tiles` to the rows of `points` from `row` on. It takes as many
+  /// channels as `points` has columns, from where `images` points.
+  void (*apply)(const winograd::Tiling& tiling, Range tiles, const void* images,
+                const winograd::Points& points, int row);
+  /// The adjoint of `apply`, which overwrites the images. Input windows
+  /// overlap, so an image's tiles must come in order. Only outputs take a
+  /// `finish`.
+  void (*adjoint)(const winograd::Tiling& tiling, Range tiles,
+                  const winograd::Points& points, const Finish& finish,
+                  void* images, int row);
+};
+
+/// Only the first takes bfloats.
+extern const VectorKernels kAvx512Kernels, kAvx2Kernels, kPlainKernels;
+
+/// The widest that this CPU runs.
+const VectorKernels& Kernels();
+
+}  // namespace caffe::engine
+
+#endif  // CAFFE_ENGINE_CPU_VECTOR_KERNELS_HPP_

@@ -1,0 +1,15 @@
+#ifndef CAFFE_IO_PROTOTXT_HPP_
+#define CAFFE_IO_PROTOTXT_HPP_
+
+#include <google/protobuf/message.h>
+
+#include <string>
+
+namespace caffe {
+
+/// Every net and solver file is read here. An Error names a mistake's line.
+void ParsePrototxt(const std::string& name, google::protobuf::Message* proto);
+
+}  // namespace caffe
+
+#endif  // CAFFE_IO_PROTOTXT_HPP_

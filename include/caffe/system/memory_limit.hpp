@@ -1,0 +1,33 @@
+#ifndef CAFFE_SYSTEM_MEMORY_LIMIT_HPP_
+#define CAFFE_SYSTEM_MEMORY_LIMIT_HPP_
+
+#include <cstddef>
+#include <vector>
+
+// Linux grants memory that it does not have, and kills the process that uses
+// it. These ask first, and throw an Error that says how much is needed.
+namespace caffe {
+
+template <typename Dtype>
+class Blob;
+template <typename Dtype>
+class Net;
+
+/// For a total that is about to be allocated. A small one is not checked.
+void RequireMemory(size_t bytes, bool on_gpu = false);
+
+/// For one allocation. Small ones are checked once they add up.
+void ClaimMemory(size_t bytes, bool on_gpu = false);
+
+/// For the blobs that a pass through layers start to end will fill, and in
+/// training for their gradients.
+template <typename Dtype>
+void CheckPassFits(Net<Dtype>& net, int start, int end);
+
+/// For the parameters' gradients and the solver's history.
+template <typename Dtype>
+void CheckUpdateFits(const std::vector<Blob<Dtype>*>& parameters);
+
+}  // namespace caffe
+
+#endif  // CAFFE_SYSTEM_MEMORY_LIMIT_HPP_
