@@ -68,42 +68,6 @@ def test_trained_images_are_known_again_in_any_form(data, photos, tmp_path):
     assert Seen.of(test, seen).holds(np.append(train.hashes, test.hashes)).all()
 
 
-def numbered(root, kinds, indices, flat):
-    """A list that counts `kinds` from 0, with or without a folder for each."""
-    write_folders(root, kinds, indices)
-    lines = []
-    for label, kind in enumerate(kinds):
-        for file in sorted(root.glob(f"c{kind}/*")):
-            file = file.rename(root / f"{len(lines)}.png") if flat else file
-            lines.append(f"{file.relative_to(root)} {label}\n")
-    (root / "list.txt").write_text("".join(lines))
-    return root / "list.txt"
-
-
-@pytest.mark.parametrize("flat", [False, True])
-def test_numbers_mean_the_same_classes_only_where_they_are(tmp_path, flat):
-    listed = numbered(tmp_path / "train", range(5), range(6), flat)
-    train = centerloss.convert(listed, tmp_path / "out")["all"]
-    seen = Seen.of(train)
-
-    def verdict(name, kinds):
-        source = open_data(numbered(tmp_path / name, kinds, range(6, 9), flat)).pick()
-        return seen.unrelated(source, train.format)
-
-    assert verdict("val", range(5)) == verdict("some", range(3)) == ""
-    assert ("look no more alike" if flat else "'c5'") in verdict("new", range(5, 10))
-    assert verdict("renumbered", [1, 2, 3, 4, 0])
-
-
-def test_images_that_tell_nothing_leave_numbers_the_same_classes(tmp_path):
-    noise = np.random.default_rng(0).integers(0, 256, (21, 24, 8, 8), np.uint8)
-    labels = np.arange(24) % 4
-    train = centerloss.convert((noise[0], labels), tmp_path / "out")["all"]
-    seen = Seen.of(train)
-    for images in noise[1:]:
-        assert not seen.unrelated(open_data((images, labels)).pick(), train.format)
-
-
 @pytest.fixture
 def version1(tmp_path):
     """From `write_folders(range(3), range(4), size=8)`, with a quarter held out."""
@@ -125,6 +89,7 @@ def test_version_1_opens_whole_and_is_not_written_to(version1, tmp_path):
         assert contents(old) == contents(today[part])
         assert (old.digest, old.mean) == (today[part].digest, today[part].mean)
         assert Seen.of(old).holds(today[part].hashes).all()
+        assert today["train"].digest in old.source().numbering()
     assert state() == before
 
 

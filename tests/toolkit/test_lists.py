@@ -40,9 +40,11 @@ def listing(tmp_path):
         'My list\npath,label\n"a 1.png",1,,\n,,\nb.png,7.0E+01\n"/sub/c,d.png",7\n',
         "# images\na 1.png ; 1\n# b.png;2\nb.png;70\n  sub/c,d.png   7  \n",
         "1;a 1.png\n70;b.png\n7;sub/c,d.png\n",
+        'Dog breeds\n"a 1.png" 1\nb.png 70\nsub/c,d.png 7\n',
+        '# label,file\n1,a 1.png\n# 5,b.png\n70,b.png\n7,"sub/c,d.png"\n',
         "1 a 1.png\n70 b.png\n7 sub/c,d.png\n",
         ',Class ID,Age,File\n0,1,30,a 1.png\n1,70,,b.png\n2,7,41,"sub/c,d.png"\n',
-        "\tfile\tbreed\n0\ta 1.png\t1\n1\tb.png\t70\n2\tsub/c,d.png\t7\n",
+        "\tfile\tclass\n0\ta 1.png\t1\n1\tb.png\t70\n2\tsub/c,d.png\t7\n",
     ],
 )
 def test_a_list_gives_the_same_however_it_is_typed(listing, text):
@@ -60,6 +62,22 @@ def test_text_labels_cameras_and_parts(listing):
     assert [train.classes[label] for label in train.labels] == ["Lee, Ann", "007"]
     assert (train.cameras.tolist(), test.cameras.tolist()) == ([2, 1], [3])
     assert (test.classes, levels(test).tolist()) == (["007"], [2])
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "classes"),
+    [
+        ("image,identity,category\nb.png,a,x\nb.png,b,x", "Identity", ["a", "b"]),
+        ("image,camera\nb.png,1\nb.png,2", "camera", ["1", "2"]),
+        ("0 b.png 12 40\n1 b.png 13 40", 3, ["12", "13"]),
+        ("image,class_id,class_name\nb.png,0,ox\nb.png,1,cat", None, ["ox", "cat"]),
+        ("id,image,category,label\n0,b.png,x,a\n1,b.png,x,b", None, ["a", "b"]),
+        ("label,image\n#,b.png\n$,b.png\n#,b.png", None, ["#", "$", "#"]),
+    ],
+)
+def test_the_class_is_the_column_that_is_named(listing, text, column, classes):
+    source = open_data(listing(text), label_column=column).pick()
+    assert [source.classes[label] for label in source.labels] == classes
 
 
 def test_accents_and_spaces_of_either_form_match(listing, tmp_path):
@@ -90,7 +108,17 @@ def test_a_model_needs_no_labels(listing, tmp_path, text):
         ("missing.png 1\nb.png 0\n", "line 1"),
         ("b.png\n", "line 1: the image has no class"),
         ("b.png 0 12 40\n", "line 1: several columns"),
-        ("id,file,breed\n1,b.png,pug\n", "line 2: several columns"),
+        ("id,file,breed\n1,b.png,pug\n", "--label-column with one of: id, breed"),
+        ("image,camera\nb.png,1\n", "no class"),
+        ("image age\nb.png 31\n", "no column is called the class"),
+        ("image,identity,category_name\nb.png,a,x\nb.png,b,x", "several columns"),
+        ("image,id,category\nb.png,1,x\nb.png,1,x\nb.png,2,x", "several columns"),
+        (
+            "image,label,split\nb.png,1,\nb.png,1,train\nb.png,1,test",
+            "line 2: the part",
+        ),
+        ("image,label,camera\nb.png,1,\nb.png,1,2", "line 2: the camera"),
+        ("a,b.png\n#b,b.png\n", "line 2: '#b' could be"),
         ("b.png 0\nb.png NaN\n", "line 2"),
         ("b.png,x\nb.png,\n", "line 2"),
         ("b.png,x\nb.png,Lee, Ann\n", "line 2"),
@@ -164,6 +192,25 @@ def test_every_layout_gives_the_same_pairs(people, tmp_path, layout):
     pairs = read_pairs(tmp_path / "pairs.txt", people)
     check(pairs)
     assert pairs.source.classes == [f"p{person}" for person in range(11)]
+
+
+def test_lfws_pairs_are_found_in_a_flat_folder(tmp_path):
+    names = [file(p, i).partition("/")[2] for p in range(11) for i in (1, 2)]
+    (tmp_path / "pairs.txt").write_text("\n".join(lfw(*pair) for pair in PAIRS))
+    pairs = read_pairs(tmp_path / "pairs.txt", write_dots(tmp_path / "flat", names))
+    assert levels(pairs.source)[pairs.rows].tolist() == LEVELS
+    assert pairs.source.classes == [f"p{person}" for person in range(11)]
+
+
+@pytest.mark.parametrize(("wrong", "people"), [(1, 11), (10, 0)])
+def test_people_are_known_if_folders_bear_out_the_marks(tmp_path, wrong, people):
+    write_dots(tmp_path, [file(p, i) for p in range(11) for i in (1, 2)])
+    lines = [
+        f"{file(p, i)} {file(q, j)} {int((p == q) != (row < wrong))}"
+        for row, (p, i, q, j) in enumerate(PAIRS * 2)
+    ]
+    (tmp_path / "pairs.txt").write_text("\n".join(lines))
+    assert len(read_pairs(tmp_path / "pairs.txt").source.classes) == people
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import shutil
 import struct
 import tarfile
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -9,7 +10,7 @@ from samples import contents, encoded, pattern, write_dots
 
 import centerloss
 from centerloss import Dataset, Error
-from centerloss.data.batches import read_pixels
+from centerloss.data.batches import read_batches, read_pixels
 from centerloss.data.images import ImageFormat
 from centerloss.data.opening import open_data, open_images
 from centerloss.data.source import DISTRACTOR, JUNK
@@ -62,19 +63,34 @@ def test_parts_may_lie_inside_the_classes(tmp_path):
     ("folders", "classes"),
     [
         ("train car", "train car"),
-        ("ann/frontal ann/profile bo/frontal bo/profile", "ann ann bo bo"),
-        ("ann ann/profile bo", "ann ann bo"),
-        ("ann/session1/left ann/session2/left bo/session1/left", "ann ann bo"),
-        ("cam1/ann cam1/bo cam2/ann cam2/bo", "ann bo ann bo"),
         ("n1/images n2/images", "n1 n2"),
+        ("all/ann all/bo", "all/ann all/bo"),
         ("Greek/character01 Latin/character01", "Greek/character01 Latin/character01"),
-        ("a/camera a/tv a/pc b/camera b/ball", "a/camera a/tv a/pc b/camera b/ball"),
         ("pets/cat plants/fern", "pets/cat plants/fern"),
     ],
 )
 def test_the_class_is_the_folder_that_names_one(tmp_path, folders, classes):
     write_dots(tmp_path, [f"{folder}/1.png" for folder in folders.split()])
     assert parts_in(tmp_path) == {"all": dict(enumerate(classes.split()))}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "ann/frontal ann/profile bo/frontal bo/profile",
+        "ann ann/profile bo",
+        "ann/holiday ann/work bo/party",
+        "cam1/ann cam2/ann cam3/bo",
+        "video1/track1 video1/track2 video2/track3",
+        "old/Greek/character01 old/Greek/character02 new/Latin/character01",
+    ],
+)
+def test_nested_folders_that_read_two_ways_are_refused(tmp_path, folders):
+    write_dots(tmp_path, [f"{folder}/1.png" for folder in folders.split()])
+    with pytest.raises(Error, match=r"--pattern.*name one, such as"):
+        open_data(tmp_path)
+    whole = parts_in(tmp_path, pattern="(.+)/")["all"]
+    assert whole == dict(enumerate(folders.split()))
 
 
 def test_unclear_folders_are_refused_and_the_advice_works(tmp_path):
@@ -101,6 +117,7 @@ def test_every_image_is_taken_or_counted(tmp_path):
     source = open_data(tmp_path).pick()
     assert found(source) == {0: "a"}
     assert source.skipped.total() == len(names) - 1
+    assert str(tmp_path / "run") in " ".join(source.skipped)
 
 
 def test_a_data_set_saved_among_its_images_is_not_taken_for_them(tmp_path):
@@ -131,6 +148,33 @@ def test_an_archive_gives_what_its_folder_does(tmp_path, kind, divided):
     source = open_data(archive).pick("train")
     origins = {source.origin(row) for row in range(4)}
     assert origins == {f"{archive}/photos/{name}" for name in names[:4]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_unflagged_zip_names_are_utf_8_or_refused(tmp_path, encoding):
+    name = "张三".encode(encoding)
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        for level, folder in enumerate(["b", "Q" * len(name)]):
+            archive.writestr(f"{folder}/1.png", encoded(np.full((2, 2), level, "u1")))
+    path.write_bytes(path.read_bytes().replace(b"Q" * len(name), name))
+    if encoding == "gbk":
+        with pytest.raises(Error, match=r"xd5.*not UTF-8"):
+            open_data(path)
+    else:
+        assert parts_in(path) == {"all": {0: "b", 1: "张三"}}
+
+
+def test_few_of_an_archives_large_members_are_held_at_once(tmp_path):
+    image = encoded(np.zeros((2, 2), np.uint8)) + bytes(2**22)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, True, 1) as zip:
+        for number in range(40):
+            zip.writestr(f"{number % 2}/{number}.png", image)
+    source = open_data(tmp_path / "a.zip").pick()
+    tracemalloc.start()
+    rows = sum(len(batch.rows) for batch in read_batches(source, DOT, workers=1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == 40 and peak < 15 * len(image)
 
 
 def test_damage_in_an_archive_is_named(tmp_path):
@@ -197,6 +241,44 @@ def test_duke_and_veri_as_shipped(tmp_path, folders, name):
     ]
     assert list(parts) == ["train", "query", "gallery"]
     assert parts["query"].cameras.tolist() == [8]
+
+
+MARKET = ["0002_c1s1_000451_03.jpg", "0007_c2s3_070952_01.jpg"]
+MARKET += ["-1_c3s1_000401_03.jpg", "0000_c4s1_000151_01.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (None, ["0002", "0007"]),
+        (["2", "7", "-1", "0"], ["0002", "0007"]),
+        (["0", "1", "2", "3"], ["0", "1"]),
+        (["ann", "bo", "x", "y"], ["ann", "bo"]),
+    ],
+)
+@pytest.mark.parametrize("form", ["list", "folders", "pattern", "zip"])
+def test_re_id_names_keep_cameras_and_junk_in_any_form(tmp_path, form, labels, classes):
+    folders = [f"{label}/" for label in labels] if labels else [""] * 4
+    names = [folder + name for folder, name in zip(folders, MARKET, strict=True)]
+    path = write_dots(tmp_path / "in", names)
+    if form == "list":
+        rows = [f"{n.partition('/')[0]},{n}" if labels else n for n in names]
+        (path := path / "list.csv").write_text("\n".join(rows))
+    elif form == "zip":
+        path = shutil.make_archive(tmp_path / "packed", "zip", path)
+    pattern = ("(.+)/" if labels else r"^(-?\d+)") if form == "pattern" else None
+    source = open_data(path, pattern=pattern).pick()
+    assert found(source) == dict(enumerate([*classes, JUNK, DISTRACTOR]))
+    cameras = dict(zip(found(source), source.cameras.tolist(), strict=True))
+    assert cameras == {0: 1, 1: 2, 2: 3, 3: 4}
+
+
+def test_folders_that_disagree_with_re_id_names_are_refused(tmp_path):
+    write_dots(tmp_path, [f"{top}/{name}" for top in "ab" for name in MARKET[:2]])
+    with pytest.raises(Error, match="0002 and 0007 in one") as refusal:
+        open_data(tmp_path).pick()
+    assert (advice := r"^(-?\d+)") in str(refusal.value)
+    assert open_data(tmp_path, pattern=advice).pick().classes == ["0002", "0007"]
 
 
 @pytest.mark.parametrize("folder", ["{}", "mask_{}_v2"])

@@ -20,7 +20,12 @@ def reading(command: options.Command) -> options.Command:
         metavar="REGEX",
         help="Finds the class in each file's name, such as '(.+)_\\d+'.",
     )
-    return root(pattern(command))
+    label_column = click.option(
+        "--label-column",
+        metavar="NAME",
+        help="A list's column of classes, by its heading or its number from 1.",
+    )
+    return root(pattern(label_column(command)))
 
 
 @click.command()
@@ -38,9 +43,20 @@ def reading(command: options.Command) -> options.Command:
 )
 @click.option("--level1", is_flag=True, help="Keep GB2312 level 1's 3,755 characters.")
 @click.option("--hold-out", type=float, metavar="SHARE", help="Split off OUT/test.")
-@click.option("--hold-out-by", type=click.Choice(["images", "classes"]))
+@click.option(
+    "--hold-out-by", type=click.Choice(["images", "classes"]), help="[default: images]"
+)
 @reading
-@click.option("--seed", type=click.IntRange(0), help="Of the shuffle and the split.")
+@click.option("--same-classes", is_flag=True, help="Equal numbers are one class.")
+@click.option(
+    "--new-classes", is_flag=True, help="Each SOURCE, and --like, has its own classes."
+)
+@click.option(
+    "--relabel", type=EXISTING, help="Apply the labels of an edited suspects.csv."
+)
+@click.option(
+    "--seed", type=click.IntRange(0), help="Of the shuffle and the split. [default: 0]"
+)
 @click.option("--skip-unreadable", is_flag=True, help="Name bad images and go on.")
 @click.option("--workers", type=click.IntRange(1), help="[default: one a core]")
 @options.overwrite

@@ -24,7 +24,7 @@ from centerloss.data.source import Rows, Source
 from centerloss.errors import Error
 
 _START_SECONDS = 0.2
-_BATCH_BYTES = 1 << 20
+_BATCH_BYTES, _ENCODED_BYTES = 1 << 20, 16 << 20
 _Decoded = tuple[Pixels, dict[int, str]]  # With a reason for each row that failed.
 
 
@@ -52,8 +52,7 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Decode `source`, staying no more than a few batches ahead of the caller."""
     size = size or min(_BATCH_BYTES // format.nbytes + 1, 256)
-    stream = source.read(np.arange(len(source)))
-    groups = iter(lambda: list(islice(stream, size)), [])
+    groups = _groups(source.read(np.arange(len(source))), size)
     workers = 1 if len(source) <= size else workers or len(os.sched_getaffinity(0))
     done = 0
     for pixels, failures in _decode_all(groups, format, workers):
@@ -79,6 +78,19 @@ def read_pixels(source: Source, rows: ArrayLike, format: ImageFormat) -> Pixels:
     for batch in read_batches(source.select(wanted), format):
         pixels[batch.rows] = batch.pixels
     return pixels[places]
+
+
+def _groups(images: Iterator[AnyImage], size: int) -> Iterator[list[AnyImage]]:
+    """Of `size` images, or fewer where an archive's members are large."""
+    group, held = [], 0
+    for image in images:
+        group.append(image)
+        held += len(image) if isinstance(image, bytes) else 0
+        if len(group) == size or held > _ENCODED_BYTES:
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
 
 
 def _decode_all(

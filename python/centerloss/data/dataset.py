@@ -41,6 +41,7 @@ class Dataset:
     skipped: dict[str, int]  # What the source held that is not here, by reason.
     classless: int = 0  # A gallery's junk and distractors.
     stored_digest: str = ""  # Format version 1 has none, and no index.
+    numbering: list[str] | None = None  # See seen.py. Format version 2 began without.
 
     @classmethod
     def open(cls, path: PathLike) -> "Dataset":
@@ -65,7 +66,7 @@ class Dataset:
             raise Error(f"{folder / MARKER} is damaged: {error}") from error
         values = [stored[key] for key in _KEYS]
         values += [stored.get("classless", 0), stored.get("digest", "")]
-        return cls(folder, *values)
+        return cls(folder, *values, stored.get("numbering"))  # type: ignore[call-arg]
 
     def __len__(self) -> int:
         return self._records
@@ -74,7 +75,8 @@ class Dataset:
         return str(self.path)
 
     def save(self) -> None:
-        content = {key: getattr(self, key) for key in (*_KEYS, "classless", "digest")}
+        keys = *_KEYS, "classless", "digest", "numbering"
+        content = {key: getattr(self, key) for key in keys}
         write_json(self.path / MARKER, content | {"format": asdict(self.format)}, 2)
 
     @property
@@ -100,7 +102,16 @@ class Dataset:
 
         labels, _, cameras, origin = self._index
         known = self.classes, labels, origin, read, cameras, np.zeros(len(labels), bool)
-        return Source(str(self.path), *known, format=self.format, prepared=True)
+        source = Source(str(self.path), *known, format=self.format, prepared=True)
+        return source.numbered_as(self._numbering)
+
+    def check_trainable(self) -> None:
+        if len(self.classes) > 1 and max(self.counts) < 2:
+            raise Error(
+                f"each class of {self.path} has only one image, so there is nothing to "
+                "learn. If its labels are row numbers or file names, convert it again "
+                "with the class in a column, a folder or a --pattern"
+            )
 
     @cached_property
     def _records(self) -> int:
@@ -111,22 +122,14 @@ class Dataset:
         if self.stored_digest:
             found = index.read_index(self.path, len(self))
         else:
-            found = self._scanned_index()
+            found = _version1_index(self.path)
         if len(found.labels) != len(self) or found.labels.max() >= len(self.classes):
             raise Error(f"the records of {self.path} are not those of its {MARKER}")
         return found
 
-    def _scanned_index(self) -> index.Index:
-        """Kept in memory only, since the set may be shared or on a read-only disk."""
-        pairs = (
-            (datum.label, index.hash_bytes(datum.data))
-            for datum in records.all_datums(self.path)
-        )
-        table = np.fromiter(pairs, [("label", np.int32), ("hash", np.uint64)])
-        cameras = np.full(len(table), NO_CAMERA, np.int32)
-        return index.Index(
-            table["label"], table["hash"], cameras, lambda row: f"{self.path}#{row}"
-        )
+    def _numbering(self) -> list[str]:
+        known = self.numbering
+        return [self.digest, *(_unrecorded_numbering(self) if known is None else known)]
 
 
 def find_datasets(path: PathLike) -> dict[str, Dataset]:
@@ -136,5 +139,31 @@ def find_datasets(path: PathLike) -> dict[str, Dataset]:
     return {WHOLE: Dataset.open(path)}
 
 
+def is_converted(path: PathLike) -> bool:
+    return Path(path, MARKER).is_file() or bool(_part_folders(Path(path)))
+
+
 def _part_folders(path: Path) -> list[Path]:
     return [path / part for part in PARTS if (path / part / MARKER).is_file()]
+
+
+# What sets of earlier releases lack is made up on reading, and never written: a set
+# may be shared, or on a read-only disk.
+
+
+def _version1_index(folder: Path) -> index.Index:
+    pairs = ((d.label, index.hash_bytes(d.data)) for d in records.all_datums(folder))
+    table = np.fromiter(pairs, [("label", np.int32), ("hash", np.uint64)])
+    cameras = np.full(len(table), NO_CAMERA, np.int32)
+    return index.Index(
+        table["label"], table["hash"], cameras, lambda n: f"{folder}#{n}"
+    )
+
+
+def _unrecorded_numbering(data: Dataset) -> list[str]:
+    """`convert` began each part's class list with that of the train part beside it."""
+    folder = data.path.with_name("train")
+    if data.path.name not in PARTS or not (folder / MARKER).is_file():
+        return []
+    train = Dataset.open(folder)
+    return [train.digest] if data.classes[: len(train.classes)] == train.classes else []

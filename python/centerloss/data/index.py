@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from centerloss.data.images import Pixels
+from centerloss.data.images import Pixels, Record
 from centerloss.data.source import Labels, Rows, Source
 from centerloss.errors import Error
 
@@ -45,6 +45,18 @@ def digest(classes: Sequence[str], labels: Labels, hashes: Hashes) -> str:
     state.update(np.asarray(labels, "<i4").tobytes())
     state.update(np.asarray(hashes, "<u8").tobytes())
     return state.hexdigest()
+
+
+def fingerprint(source: Source) -> str:
+    """Identifies data that was not converted, by its labels and its first images."""
+    hashes = []
+    for image in source.read(np.arange(min(len(source), 16))):
+        content: Any = image.values if isinstance(image, Record) else image
+        if isinstance(content, str) and os.access(content, os.R_OK):
+            content = Path(content).read_bytes()
+        content = content.tobytes() if hasattr(content, "tobytes") else content
+        hashes.append(hash_bytes(content) if isinstance(content, bytes) else 0)
+    return digest(source.classes, source.labels, np.array(hashes, np.uint64))
 
 
 def write_index(folder: Path, source: Source, hashes: Hashes, order: Rows) -> None:

@@ -4,9 +4,9 @@ import math
 import os
 import pickle
 import re
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from centerloss.data.images import is_image
-from centerloss.data.opening import of_images
 from centerloss.data.readers import trees
 from centerloss.data.readers.tables import (
     Line,
-    Table,
-    cells_of,
+    Listing,
     numbered_lines,
-    read_table,
+    read_listing,
+    splitter,
     whole_number,
 )
 from centerloss.data.source import Source
@@ -63,85 +62,86 @@ def read_pairs(path: PathLike, root: PathLike | None = None) -> Pairs:
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
     folds: Any
-    if table := read_table(lines, path, roots):
-        pairs, folds = _of_table(path, table)
+    if listing := read_listing(lines, path, roots):
+        pairs, folds = _of_listing(listing)
     else:
         pairs, folds = _of_names(path, lines, roots[0])
     places: dict[str, int] = {}
     rows = np.array([[places.setdefault(f, len(places)) for f in p[:2]] for p in pairs])
     same = np.array([pair[2] for pair in pairs], bool)
     folds = _folds(path, same, folds)
-    source = _with_people(of_images(list(places)), roots[0], rows, same)
-    return Pairs(replace(source, name=str(path)), rows, same, folds)
+    source = Source.of_images(list(places), str(path))
+    return Pairs(_with_people(source, roots[0], rows, same), rows, same, folds)
 
 
 def _folds(path: Path, same: NDArray[np.bool_], given: Any = None) -> NDArray[np.int64]:
-    """Those given; or ten stretches, if each has both kinds; or else ten dealt."""
+    """Those given; or ten contiguous ones, if each has both kinds; or round robin."""
     if same.all() or not same.any():
         raise Error(f"{path} needs both same-class and different-class pairs")
     if given is not None and len(set(given)) > 1:
         return np.unique(given, return_inverse=True)[1]
-    order = np.arange(len(same))
-    stretches = np.array_split(same, _FOLDS)
-    if all(stretch.any() and not stretch.all() for stretch in stretches):
-        return np.repeat(np.arange(_FOLDS), list(map(len, stretches)))
-    return order % _FOLDS
+    blocks = np.array_split(same, _FOLDS)
+    if all(block.any() and not block.all() for block in blocks):
+        return np.repeat(np.arange(_FOLDS), list(map(len, blocks)))
+    return np.arange(len(same)) % _FOLDS
 
 
 def _with_people(source: Source, root: Path, rows: Any, same: Any) -> Source:
-    """Labelled by the files' folders or names, if those agree with the pairs."""
+    """Labelled by the files' folders or names, if those bear out the pairs' marks.
+
+    Published lists have a few wrong marks. With no classes, the people are unknown.
+    """
     files = [os.path.relpath(source.origin(row), root) for row in range(len(source))]
-    for person in (os.path.dirname, lambda f: Path(f).name.rpartition("_")[0]):
-        named = Source.of(
-            "", map(person, files), source.origin, source.read, files=True
-        )
-        if "" not in named.classes and (np.equal(*named.labels[rows.T]) == same).all():
+    for person in (
+        lambda file: Path(file).parent.name,
+        os.path.dirname,
+        lambda file: Path(file).name.rpartition("_")[0],
+    ):
+        named = source.labelled(unicodedata.normalize("NFC", person(f)) for f in files)
+        right = np.equal(*named.labels[rows.T]) == same
+        agrees = all(right[kind].mean() >= 0.9 for kind in (same, ~same))
+        if agrees and "" not in named.classes:
             return named
     return source
 
 
-def _of_table(path: Path, table: Table) -> tuple[list[_Pair], list[str] | None]:
+def _of_listing(listing: Listing) -> tuple[list[_Pair], list[str] | None]:
     """Rows of two images and a flag, or two rows of an image and a flag each."""
-    rows = list(table.rows)
-    named = {table.header[column]: column for column in table.others}
-    fold = named.get("fold")
-    flags = [c for name, c in named.items() if re.fullmatch(_FLAG_NAMES, name)]
-    flags = flags or [column for column in table.others if column != fold]
-    if len(flags) != 1 or len(table.images) > 2:
-        raise Error(
-            f"{path}, line {table.line}: a pair is two images and 1 or 0; if there are "
-            "more columns, call that one 'same' in a header row"
+    others, columns = listing.others, listing.columns
+    fold = next((c for c, name in others.items() if name in ("fold", "folds")), None)
+    flags = [c for c, name in others.items() if re.fullmatch(_FLAG_NAMES, name)]
+    flags = flags or [column for column in others if column != fold]
+    if len(flags) != 1 or len(listing.images) > 2:
+        raise listing.fault(
+            0,
+            "a pair is two images and 1 or 0; if there are more columns, call that one "
+            "'same' in a header row",
         )
-    halves = len(table.images) == 1
-    values = [_flag(path, n, cells[flags[0]], halves) for n, cells in rows]
+    step = 3 - len(listing.images)  # Rows of a pair.
+    values = []
+    for row, cell in enumerate(columns[flags[0]]):
+        value = _FLAGS.get(cell.lower(), whole_number(cell))
+        # CALFW, with two lines a pair, marks a match with its fold's number.
+        if value is None or not -1 <= value <= (_FOLDS if step == 2 else 1):
+            problem = f"{cell!r} is neither 1 for the same class nor 0 or -1"
+            raise listing.fault(row, problem)
+        values.append(value)
     if {0, -1} <= set(values):
-        raise Error(
-            f"{path}, line {rows[values.index(-1)][0]}: both 0 and -1 are used; mark "
-            "the same class with 1, and different classes with one of the two"
+        raise listing.fault(
+            values.index(-1),
+            "both 0 and -1 are used; mark the same class with 1, and different classes "
+            "with one of the two",
         )
-    files = [cells[column] for _, cells in rows for column in table.images]
-    if halves:
-        for (number, _), first, second in zip(
-            rows[::2], values[::2], [*values[1::2], None], strict=False
-        ):
-            if first != second:
-                raise Error(
-                    f"{path}, line {number}: the next line must have this pair's other "
-                    "image, and the same mark"
-                )
-        rows, values = rows[::2], values[::2]
-    pairs = list(zip(files[::2], files[1::2], (v > 0 for v in values), strict=True))
-    return pairs, None if fold is None else [cells[fold] for _, cells in rows]
-
-
-def _flag(path: Path, line: int, cell: str, halves: bool) -> int:
-    value = _FLAGS.get(cell.lower(), whole_number(cell))
-    # CALFW, with two lines a pair, marks one of the same class with its fold's number.
-    if value is None or not -1 <= value <= (_FOLDS if halves else 1):
-        raise Error(
-            f"{path}, line {line}: {cell!r} is neither 1 for the same class nor 0 or -1"
-        )
-    return value
+    for row in range(0, len(values), 2) if step == 2 else ():
+        if values[row + 1 : row + 2] != [values[row]]:
+            problem = "the next line must have this pair's other image, and its mark"
+            raise listing.fault(row, problem)
+    first, second = (columns[listing.images[end]] for end in (0, -1))
+    same = (value > 0 for value in values[::step])
+    pairs = list(zip(first[::step], second[step - 1 :: step], same, strict=True))
+    if fold is not None and "" in columns[fold]:
+        raise listing.fault(columns[fold].index(""), "the pair has no fold")
+    return pairs, None if fold is None else columns[fold][::step]
 
 
 def _of_names(
@@ -149,31 +149,31 @@ def _of_names(
 ) -> tuple[list[_Pair], NDArray[np.int64]]:
     """LFW's own: "name i j" and "name i other j", under a "folds pairs" header.
 
-    Image i of a class is the file in `root/name` whose name ends in that number.
+    Image i of a class is the file in `root/name` whose name ends in that number, or
+    in a flat folder the file `name_i`.
     """
 
-    @cache
-    def numbered(name: str) -> dict[int, list[str]]:
-        found: dict[int, list[str]] = {}
-        folder = root / name
-        for file in trees.of_folder(folder).names if os.path.isdir(folder) else ():
-            digits = re.search(r"(\d+)\.\w+$", file)
-            if digits and is_image(file) and file[0] != ".":
-                found.setdefault(int(digits[1]), []).append(str(folder / file))
-        return found
+    files: dict[tuple[str, int], list[str]] = {}
+    for file in trees.of_folder(root).names if root.is_dir() else ():
+        match = re.fullmatch(r"(?:([^/]+)/.*?|(.+?)[-_ .])(\d+)\.\w+", file)
+        if match and is_image(file) and "/." not in f"/{file}":
+            key = unicodedata.normalize("NFC", match[1] or match[2]), int(match[3])
+            files.setdefault(key, []).append(str(root / file))
+    people = {name for name, _ in files}
 
     def image(name: str, index: int, line: int) -> str:
-        if len(matches := numbered(name).get(index, [])) != 1:
+        matches = files.get((unicodedata.normalize("NFC", name), index), [])
+        if len(matches) != 1:
             raise Error(
-                f"{path}, line {line}: {root / name} has {len(matches)} images whose "
-                f"name ends in the number {index}; it must have one"
+                f"{path}, line {line}: {root} has {len(matches)} images of {name} "
+                f"whose name ends in the number {index}; it must have one"
             )
         return matches[0]
 
     header: list[Any] = []
     pairs: list[_Pair] = []
     for number, line in lines:
-        cells = [cell for cell in cells_of(line) if cell]
+        cells = [cell for cell in splitter(line)(line) if cell]
         numbers = list(map(whole_number, cells))
         if len(cells) == 3:
             cells.insert(2, cells[0])
@@ -186,7 +186,7 @@ def _of_names(
                 image(cells[2], numbers[3], number),
             )
             pairs.append((first, second, cells[0] == cells[2]))
-        elif pairs or (len(cells) > 2 and os.path.isdir(root / cells[0])):
+        elif pairs or (len(cells) > 2 and cells[0] in people):
             raise Error(
                 f"{path}, line {number}: {line[:200]!r} is neither 'name 1 2' nor "
                 "'name 1 other 2'"
@@ -244,7 +244,7 @@ def _read_packed(path: Path) -> Pairs:
         except Exception as error:  # A damaged pickle can raise anything.
             raise Error(f"{path} is not a .bin file of pairs: {error}") from error
     folds = _folds(path, same)
-    source = replace(of_images(images, str(path)), name=str(path))
+    source = Source.of_images(images, str(path))
     return Pairs(source, np.arange(len(images)).reshape(-1, 2), same, folds)
 
 

@@ -1,166 +1,170 @@
-"""What a run was trained on, in little space: which images, and which classes.
+"""What a run was trained on, and whether other data has the same classes.
 
-Class names such as "alice" mean the same in any set. Numbers do not: every list
-counts its own classes from 0. So a few numbered classes are sketched, by the folder
-that their images lay in and by their mean thumbnail, to tell later whether another
-set's numbers stand for the same classes.
+A name such as "alice" means the same class everywhere. A number does not, because
+every list counts from 0. So data carries a `numbering`: identifiers of the class list
+that its numbers come from.
 """
 
-import os
-from dataclasses import dataclass
-from itertools import islice
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from centerloss.data.batches import read_batches
 from centerloss.data.dataset import Dataset
-from centerloss.data.images import ImageFormat, Pixels
-from centerloss.data.index import Hashes
-from centerloss.data.source import Source
+from centerloss.data.images import ImageFormat
+from centerloss.data.index import Hashes, hash_bytes
+from centerloss.data.source import IN_MEMORY, PUBLISHED, Source
 from centerloss.errors import Error
 from centerloss.files import whole_file
 
-_CLASSES, _IMAGES = 128, 8  # Sketched, and read of each.
-_CELLS = 8  # Along a thumbnail's side.
-
-
-class _Sketches(NamedTuple):
-    """A row for each class."""
-
-    names: NDArray[np.str_]
-    folders: NDArray[np.str_]
-    counts: NDArray[np.int64]
-    means: NDArray[np.float32]
-    scatter: NDArray[np.float32]  # The sum of squared distances from the mean.
-
-    def of(self, names: NDArray[np.str_]) -> "_Sketches":
-        rows = np.flatnonzero(np.isin(self.names, names))
-        rows = rows[np.argsort(self.names[rows])]
-        return _Sketches._make(column[rows] for column in self)
+SEEN = "seen.npz"
+_UNLIKE = "unlike "
+_SAMPLE = 1024  # Images that are read to find some that were trained on.
 
 
 @dataclass(frozen=True)
 class Seen:
-    hashes: Hashes  # Sorted.
-    sketches: _Sketches
+    hashes: Hashes  # Of the training images' pixels; sorted.
+    # The same, each mixed with its class's name. Format version 2 began without them.
+    labelled: Hashes | None
+    numbering: frozenset[str]
 
     @classmethod
-    def of(cls, dataset: Dataset, earlier: "Seen | None" = None) -> "Seen":
+    def of(
+        cls, dataset: Dataset, earlier: "Seen | None" = None, same: bool = False
+    ) -> "Seen":
         """With `earlier`, the images of the run that is being fine-tuned count too."""
         source = dataset.source()
-        hashes = np.concatenate(
-            [dataset.hashes, *([earlier.hashes] if earlier else [])]
-        )
-        numbered = list(islice(filter(str.isdecimal, source.classes), _CLASSES))
-        return cls(np.sort(hashes), _sketch(source, dataset.format, numbered))
+        hashes = np.sort(dataset.hashes), np.sort(dataset.hashes ^ _name_hashes(source))
+        own = cls(*hashes, source.numbering())
+        return own.joined(earlier, same) if earlier else own
+
+    def joined(self, other: "Seen", same: bool = False) -> "Seen":
+        """With the images of `other`, and its numbering if the classes are `same`."""
+        both = self.including(other.hashes)
+        if not same:
+            return both
+        known = [v for v in (self.labelled, other.labelled) if v is not None]
+        labelled = np.sort(np.hstack(known)) if known else None
+        return Seen(both.hashes, labelled, self.numbering | other.numbering)
+
+    def including(self, hashes: Hashes) -> "Seen":
+        return replace(self, hashes=np.sort(np.hstack([self.hashes, hashes])))
 
     @classmethod
-    def load(cls, path: Path) -> "Seen":
+    def load(cls, path: Path, data_digest: str | None = None) -> "Seen":
+        """`data_digest` is of the run's training set, which older files do not name."""
         try:
             with np.load(path) as stored:
-                sketches = _Sketches._make(stored[key] for key in _Sketches._fields)
-                return cls(stored["hashes"], sketches)
+                numbering = {*map(str, stored.get("numbering", ())), data_digest or ""}
+                hashes = stored["hashes"], stored.get("labelled")
+                return cls(*hashes, frozenset(numbering - {""}))
         except Exception as error:  # NumPy raises many kinds on a damaged file.
             raise Error(f"{path} is damaged: {error}") from error
 
     def save(self, path: Path) -> None:
+        arrays = {k: v for k, v in vars(self).items() if v is not None}
         with whole_file(path) as stage, stage.open("wb") as file:
-            np.savez(file, hashes=self.hashes, **self.sketches._asdict())
+            np.savez(file, **arrays | {"numbering": sorted(self.numbering)})
 
     def holds(self, hashes: Hashes) -> NDArray[np.bool_]:
-        places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
-        found: NDArray[np.bool_] = self.hashes[places] == hashes
-        return found
+        return _among(hashes, self.hashes)
 
     def unrelated(self, source: Source, format: ImageFormat) -> str:
-        """Why the numbered classes of `source` are not the trained ones, or ""."""
-        theirs = _sketch(source, format, self.sketches.names.tolist())
-        ours, theirs = self.sketches.of(theirs.names), theirs.of(theirs.names)
-        if len(ours.names) < 2:
-            return ""
-        alike = _look_alike(ours, theirs)
-        start = f"{source.name} numbers its classes as the training set does, but"
-        if _has_own_folders(ours) and _has_own_folders(theirs):
-            equal = ours.folders == theirs.folders
-            if equal.mean() < 0.5 and not alike:
-                row = equal.argmin()
-                return (
-                    f"{start} its class {ours.names[row]} lies in the folder "
-                    f"'{theirs.folders[row]}', and the trained one in "
-                    f"'{ours.folders[row]}'"
-                )
-            # Folders such as "s1" are only another numbering, and prove nothing.
-            if not all(any(map(str.isdigit, name)) for name in ours.folders):
-                return ""
-        if alike is False:
-            return f"{start} those of the same number look no more alike than others"
-        return ""
+        """For callers that have not moved to `same_classes`."""
+        same = compare_numberings(self.numbering, source.numbering())
+        return "it is another re-ID set" if same is False else ""
 
 
-def _sketch(source: Source, format: ImageFormat, names: list[str]) -> _Sketches:
-    labels = source.labels_in(names)
-    rows = np.flatnonzero(labels >= 0)
-    rows = rows[np.argsort(labels[rows], kind="stable")]
-    groups = np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1)
-    chosen = np.concatenate([g[:: len(g) // (_IMAGES + 1) + 1] for g in groups])
-    sample, labels = source.select(chosen), labels[np.sort(chosen)]
-    found: dict[int, list[tuple[str, NDArray[Any]]]] = {}
-    for batch in read_batches(sample, format, skip_unreadable=True) if names else ():
-        for row, small in zip(batch.rows, _thumbnails(batch.pixels), strict=True):
-            folder = os.path.basename(os.path.dirname(sample.origin(int(row))))
-            found.setdefault(int(labels[row]), []).append((folder, small))
-    folders = [{folder for folder, _ in members} for members in found.values()]
-    stacks = [np.array([small for _, small in members]) for members in found.values()]
-    return _Sketches(
-        np.array([names[label] for label in found], str),
-        np.array([some.pop() if len(some) == 1 else "" for some in folders], str),
-        np.array(list(map(len, stacks)), np.int64),
-        np.array([stack.mean(axis=0) for stack in stacks], np.float32),
-        np.array(
-            [stack.var(axis=0).sum() * len(stack) for stack in stacks], np.float32
-        ),
+def compare_classes(
+    trained: Collection[str], seen: Seen | None, source: Source, format: ImageFormat
+) -> bool | None:
+    """Whether a `trained` class's name means that class in `source`; None if unknown.
+
+    `seen` and `format` are the run's. An imported run has no `seen`.
+    """
+    shared = shared_numbers(trained, source.compact().classes)
+    if not shared:
+        return True
+    same = compare_numberings(seen.numbering if seen else (), source.numbering())
+    if same is None and seen and _shares_images(seen, source, shared, format):
+        return True
+    return same
+
+
+def same_classes(
+    trained: Collection[str],
+    seen: Seen | None,
+    source: Source,
+    format: ImageFormat,
+    said: bool | None = None,
+) -> bool:
+    """What the user `said`, or else `compare_classes`. It refuses if neither tells."""
+    same = compare_classes(trained, seen, source, format) if said is None else said
+    if same is None:
+        raise unknown_classes(source.name, "the model")
+    return same
+
+
+def unknown_classes(first: str, second: str) -> Error:
+    return Error(
+        f"{first} and {second} both number their classes, and nothing shows that equal "
+        "numbers are the same class. Pass --same-classes if they are, or --new-classes "
+        "if they are not"
     )
 
 
-def _thumbnails(pixels: Pixels) -> NDArray[np.float32]:
-    small = pixels[:, : 3 * _CELLS**2].astype(np.float32)  # A vector's first values.
-    for axis in (2, 3):
-        length = small.shape[axis]
-        edges = np.unique(np.arange(_CELLS) * length // _CELLS)
-        small = np.add.reduceat(small, edges, axis) * (len(edges) / length)
-    return small.reshape(len(small), np.prod(small.shape[1:]))
+def shared_numbers(ours: Iterable[str], theirs: Iterable[str]) -> list[str]:
+    return list(filter(re.compile(r"-?\d+").fullmatch, set(ours).intersection(theirs)))
 
 
-def _has_own_folders(sketches: _Sketches) -> bool:
-    """Whether each class has a folder, which is not just named by its number."""
-    folders, names = sketches.folders.tolist(), sketches.names.tolist()
-    numbers = [
-        f.lstrip("0") == n.lstrip("0") for f, n in zip(folders, names, strict=True)
-    ]
-    return len(set(folders) - {""}) == len(folders) and not all(numbers)
+def compare_numberings(ours: Collection[str], theirs: Collection[str]) -> bool | None:
+    """Whether the records alone say that their numbers mean what ours do."""
+    if not set(inherited(ours, True)).isdisjoint(theirs):
+        return True
+    if not set(inherited(ours, False)).isdisjoint(theirs):
+        return False
+    if IN_MEMORY in theirs:
+        return True
+    # Anyone may name their files as Market-1501 does, so equal layouts prove nothing.
+    first, second = ({n for n in v if n.startswith(PUBLISHED)} for v in (ours, theirs))
+    return False if first and second and first.isdisjoint(second) else None
 
 
-def _look_alike(ours: _Sketches, theirs: _Sketches) -> bool | None:
-    """Whether classes of one number have one mean. None if the images cannot tell.
+def inherited(numbering: Iterable[str], same: bool) -> list[str]:
+    """What data records once it is said to have these classes, or other ones."""
+    own = (n for n in numbering if not n.startswith((IN_MEMORY, PUBLISHED, _UNLIKE)))
+    return [name if same else _UNLIKE + name for name in own]
 
-    Two samples of one class differ by the noise of their means. Two classes differ
-    by that and by a gap. The question is which of these the equal numbers show.
-    """
-    classes = len(ours.names)
-    freedom = int((ours.counts + theirs.counts - 2).sum())
-    if not freedom:
-        return None
-    variance = float((ours.scatter + theirs.scatter).sum()) / freedom
-    noise = variance * np.mean(1 / ours.counts + 1 / theirs.counts) * (1 - 1 / classes)
-    # Taking out each set's own mean forgives another light or camera.
-    a, b = (sketches.means - sketches.means.mean(axis=0) for sketches in (ours, theirs))
-    same = np.square(a - b).sum(axis=1)
-    gap = (np.square(a).sum() + np.square(b).sum()) / classes - noise
-    # The limits were set on ORL, Omniglot and HWDB, with 2 to 40 classes.
-    if gap <= 1.5 * noise / np.sqrt(classes):
-        return None
-    share = (same.mean() - noise) / gap
-    return True if share < 0.25 else False if share > 0.6 else None
+
+def _shares_images(
+    seen: Seen, source: Source, names: list[str], format: ImageFormat
+) -> bool:
+    """Whether training images are among these classes', under their trained numbers."""
+    rows = np.flatnonzero(source.labels_in(names) >= 0)
+    sample = source.select(rows[:: len(rows) // _SAMPLE + 1])
+    batches = list(read_batches(sample, format, skip_unreadable=True))
+    hashes = np.hstack([batch.hashes for batch in batches])
+    classes = _name_hashes(sample)[np.hstack([batch.rows for batch in batches])]
+    agree = trained = seen.holds(hashes)
+    if seen.labelled is not None:
+        agree = _among(hashes ^ classes, seen.labelled)
+    # One blank picture may be in any two sets, and a few labels may have been mended.
+    enough = len(set(classes[agree])) >= min(len(names), 2)
+    return enough and bool(agree.sum() >= 0.9 * trained.sum())
+
+
+def _name_hashes(source: Source) -> Hashes:
+    """A hash of each record's class name."""
+    names = [hash_bytes(ascii(name).encode()) for name in [*source.classes, None]]
+    return np.array(names, np.uint64)[np.maximum(source.labels, -1)]
+
+
+def _among(hashes: Hashes, ordered: Hashes) -> NDArray[np.bool_]:
+    places = np.searchsorted(ordered, hashes).clip(max=len(ordered) - 1)
+    found: NDArray[np.bool_] = ordered[places] == hashes
+    return found

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from centerloss.errors import Error
 
 Rows = NDArray[np.int64]
 Labels = NDArray[np.int32]
+Names = Iterable[str | int] | NDArray[Any]
 
 # Labels of records that have no class. Re-ID scoring ignores junk, and takes a
 # distractor for a wrong answer.
@@ -22,6 +23,8 @@ UNLABELLED, JUNK, DISTRACTOR = -1, -2, -3
 NO_CAMERA = -1
 WHOLE = "all"  # The only part of data that is not divided.
 PARTS = ("train", "val", "test", "query", "gallery")
+# In a numbering: labels that a Python caller passed, and a published set's file names.
+IN_MEMORY, PUBLISHED = "in memory", "named as in "
 _DIGITS = re.compile(r"([0-9]{1,30})")
 
 
@@ -39,16 +42,18 @@ class Source:
     skipped: Counter[str] = field(default_factory=Counter)  # By reason.
     format: ImageFormat | None = None  # Where the kind of source suggests one.
     prepared: bool = False  # Whether `convert` has brought it to that format.
+    # What identifies the list that its numbered classes come from; see seen.py.
+    numbering: Callable[[], frozenset[str]] = frozenset
 
     @classmethod
     def of(
         cls,
         name: object,
-        names: Iterable[str | int] | NDArray[Any],
+        names: Names,
         origin: Callable[[int], str],
         read: Callable[[Rows], Iterator[AnyImage]],
         cameras: ArrayLike | None = None,
-        files: bool = False,
+        files: ArrayLike = False,
         **rest: Any,
     ) -> "Source":
         """Make one from each record's class name, or mark such as UNLABELLED.
@@ -58,11 +63,38 @@ class Source:
         classes, labels = _number(names)
         if cameras is None:
             cameras = np.full(len(labels), NO_CAMERA)
-        index = np.asarray(cameras, np.int32), np.full(len(labels), files)
+        index = np.asarray(cameras, np.int32), np.full(len(labels), files, bool)
         return cls(str(name), classes, labels, origin, read, *index, **rest)
+
+    @classmethod
+    def of_images(
+        cls, images: Sequence[AnyImage], name: str = "image", first: int = 0
+    ) -> "Source":
+        """Files are known by their paths, and other images by `name` and a number."""
+
+        def origin(row: int) -> str:
+            image = images[row]
+            return image if isinstance(image, str) else f"{name}#{first + row}"
+
+        return cls.of(
+            name,
+            [UNLABELLED] * len(images),
+            origin,
+            lambda rows: (images[row] for row in rows),
+            files=[isinstance(image, str) for image in images],
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def labelled(self, names: Names, cameras: ArrayLike | None = None) -> "Source":
+        classes, labels = _number(names)
+        known = self.cameras if cameras is None else np.asarray(cameras, np.int32)
+        return replace(self, classes=classes, labels=labels, cameras=known)
+
+    def numbered_as(self, numbering: Callable[[], Iterable[str]]) -> "Source":
+        """With more identifiers, which are made only if someone asks for them."""
+        return replace(self, numbering=lambda: self.numbering().union(numbering()))
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
@@ -156,6 +188,16 @@ class Parts(Mapping[str, Source]):
         self._openers = {k: openers[k] for k in (WHOLE, *PARTS) if k in openers}
         self._opened: dict[str, Source] = {}
 
+    @classmethod
+    def whole(cls, source: Source) -> "Parts":
+        return cls(source.name, {WHOLE: lambda: source})
+
+    def changed(self, change: Callable[[str, Source], Source]) -> "Parts":
+        def open_part(part: str) -> Source:
+            return change(part, self[part])
+
+        return Parts(self.name, {part: partial(open_part, part) for part in self})
+
     def __getitem__(self, part: str) -> Source:
         if part not in self._opened:
             self._opened[part] = self._openers[part]()
@@ -211,6 +253,7 @@ def merge(sources: Sequence[Source]) -> Source:
         np.concatenate([source.is_file for source in sources]),
         sum((source.skipped for source in sources), Counter()),
         formats.pop() if len(formats) == 1 else None,
+        numbering=lambda: frozenset[str]().union(*(s.numbering() for s in sources)),
     )
 
 
@@ -221,7 +264,7 @@ def natural_order(name: str) -> tuple[list[Any], str]:
     return parts, name
 
 
-def _number(names: Iterable[str | int] | NDArray[Any]) -> tuple[list[str], Labels]:
+def _number(names: Names) -> tuple[list[str], Labels]:
     if isinstance(names, np.ndarray):
         values, labels = np.unique(names, return_inverse=True)
         return list(map(str, values.tolist())), labels.astype(np.int32)

@@ -1,6 +1,6 @@
 """Writing a source as a shuffled LMDB, with few of its pixels in memory at a time.
 
-Records are dealt at random into piles on disk. Each pile is then shuffled in memory,
+Each record goes to a random pile on disk. Each pile is then shuffled in memory,
 appended to the LMDB and deleted. That is a uniform shuffle.
 """
 
@@ -130,10 +130,10 @@ def _write_dataset(
                 skipped["unreadable images"] += 1
             entries = np.empty(len(batch.rows), entry)
             entries["row"], entries["pixels"] = batch.rows, batch.pixels
-            dealt = random.integers(len(piles), size=len(entries))
-            for pile in set(dealt.tolist()):
+            chosen = random.integers(len(piles), size=len(entries))
+            for pile in set(chosen.tolist()):
                 with piles[pile].open("ab") as file:
-                    file.write(entries[dealt == pile].data)
+                    file.write(entries[chosen == pile].data)
             hashes[batch.rows] = batch.hashes
             statistics.add(batch.pixels)
             bar.update(len(batch.rows) + len(batch.unreadable))
@@ -156,6 +156,7 @@ def _write_dataset(
         dict(skipped),
         int((labels < 0).sum()),
         index.digest(source.classes, labels, hashes[order]),
+        sorted(source.numbering()),
     )
     dataset.save()
     return dataset

@@ -26,7 +26,7 @@ from centerloss.data.readers import (
 )
 from centerloss.data.readers.request import Request
 from centerloss.data.readers.splits import divide
-from centerloss.data.source import PARTS, WHOLE, Parts, Source, merge
+from centerloss.data.source import PARTS, Parts, Source, merge
 from centerloss.errors import Error
 
 
@@ -48,7 +48,7 @@ def open_path(path: Path, request: Request) -> Parts:
         raise Error(
             f"cannot read {error.filename or path}: {error.strerror}"
         ) from error
-    return opened if isinstance(opened, Parts) else Parts(path, {WHOLE: lambda: opened})
+    return opened if isinstance(opened, Parts) else Parts.whole(opened)
 
 
 def reader_of(path: Path) -> Reader | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -42,16 +43,31 @@ def of_array(
     def read(rows: Rows) -> Iterator[AnyImage]:
         return (Record(values[row]) if vectors else values[row] for row in rows)
 
-    if cameras is not None:
-        cameras = _column(cameras, count, f"the cameras of {name}", "iu")
-    return Source.of(
+    source = Source.of(
         name,
-        [UNLABELLED] * count if labels is None else _labels(labels, count, name),
+        [UNLABELLED] * count,
         lambda row: f"{name}#{row}",
         read,
-        cameras,
         format=ImageFormat(values.shape[1], 1, 1, VECTOR) if vectors else None,
     )
+    return source if labels is None else with_labels(source, labels, cameras)
+
+
+def with_labels(source: Source, labels: Any, cameras: Any = None) -> Source:
+    if cameras is not None:
+        cameras = _column(cameras, len(source), f"the cameras of {source.name}", "iu")
+    return source.labelled(_labels(labels, len(source), source.name), cameras)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """Also of a PyTorch tensor, wherever it lies, and of a sparse matrix."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat" in str(values.dtype) else values
+    try:
+        return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+    except ValueError as error:
+        raise Error(f"the data is no array: {error}") from None
 
 
 def open_file(path: Path, request: Request) -> Parts:
@@ -96,7 +112,10 @@ def _of_arrays(
     cameras = [key for key in columns if "cam" in key.lower()]
     rest = [key for key in columns if key not in (*wide, *cameras)]
     with request.finding_classes():
-        labels = only([k for k in named if k in columns] or named or rest, "labels")
+        keys = [k for k in named if k in columns] or named or rest
+        if request.label_column is not None:
+            keys = [key for key in columns if key == request.label_column]
+        labels = only(keys, "labels (or --label-column must name it)")
         return of_array(values, labels, arrays[cameras[0]] if cameras else None, name)
     return of_array(values, name=name)
 
@@ -104,6 +123,9 @@ def _of_arrays(
 def _labels(labels: ArrayLike, count: int, name: object) -> NDArray[Any] | list[str]:
     column = _column(labels, count, f"the labels of {name}", "biufUSO")
     if column.dtype.kind == "O":
+        for row, label in enumerate(column.tolist()):
+            if not isinstance(label, str | bytes | Real) or label != label:
+                raise Error(f"{name}#{row}: the label {label} is no name or number")
         column = _column(column.tolist(), count, f"the labels of {name}", "biufUS")
     if column.dtype.kind == "S":
         return [text.decode(errors="surrogateescape") for text in column.tolist()]
@@ -117,7 +139,7 @@ def _labels(labels: ArrayLike, count: int, name: object) -> NDArray[Any] | list[
 
 
 def _column(values: ArrayLike, count: int, what: str, kinds: str) -> NDArray[Any]:
-    column = np.asarray(values)
+    column = as_array(values)
     if column.shape not in ((count,), (count, 1)) or column.dtype.kind not in kinds:
         raise Error(
             f"{what} are {column.dtype} of shape {column.shape}; there must be one "

@@ -1,9 +1,10 @@
 """Image files in a folder or an archive, labelled by their folders or their names."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -15,21 +16,12 @@ from centerloss.data.readers.trees import Tree
 from centerloss.data.source import NO_CAMERA, PARTS, UNLABELLED, WHOLE, Parts, Source
 from centerloss.errors import Error
 from centerloss.files import MANIFEST
-from centerloss.report import log
 
 _Folder = tuple[str, ...]
 
 # These mark folders whose pictures are our own plots, and no class's images.
 _OUR_OUTPUT = {MANIFEST, "solver.prototxt", "compare.json", "evaluation.json"}
-_NUMBER = r"[\W_]*\d*"
-# A folder of one of these names holds some of a class's images, and is no class.
-_VIEW = re.compile(
-    "(front|frontal|profile|side|back|left|right|pose|view|angle|session|cam|camera|"
-    f"video|clip|track|tracklet|seq|sequence|images|imgs|photos){_NUMBER}|cam_?[a-z]",
-    re.IGNORECASE,
-)
-# One of these is a class of its own under each parent, as in Omniglot's alphabets.
-_COUNTED = re.compile(f"(character|char|letter|symbol|glyph|class){_NUMBER}", re.I)
+_OMNIGLOT = re.compile(r"character\d\d")  # Counted anew in each alphabet.
 
 
 def open_tree(tree: Tree, request: Request) -> Parts:
@@ -51,7 +43,7 @@ def open_tree(tree: Tree, request: Request) -> Parts:
     classes = {path: "/".join(path) for path in below.values() if path}
     if not request.pattern and any(len(path) > 1 for path in classes):
         with request.finding_classes():
-            classes = _nested_classes(tree, classes)
+            classes = _nested_classes(tree, classes.keys())
     part_named = {name: part for part, name in parts.items()}
     first = next((part for part in PARTS if part in parts), WHOLE)
 
@@ -69,9 +61,7 @@ def open_tree(tree: Tree, request: Request) -> Parts:
         skipped = Counter[str]()
         for folder, reasons in left_out.items():
             skipped.update(reasons if part_at(folder) == part else ())
-        source = _label(
-            tree, files, classes, request.pattern, name=name, skipped=skipped
-        )
+        source = _label(tree, files, classes, request, name=name, skipped=skipped)
         if not request.labelled:
             return source
         if not source.classes:
@@ -100,20 +90,21 @@ def _sort_files(
             ours.add(f"{folder}/")
     images: dict[_Folder, list[int]] = {}
     left_out: dict[_Folder, Counter[str]] = {}
-    outputs = tuple(ours)
+    outputs = sorted(ours)
     for folder, rows in files.items():
-        start, is_output = len(folder) + bool(folder), f"{folder}/".startswith(outputs)
+        start = len(folder) + bool(folder)
+        output = next(filter(f"{folder}/".startswith, outputs), "")
         kept, reasons = [], []
         for row in rows:
             name = tree.names[row][start:]
             hidden = name[0] == "." or "/." in f"/{folder}"
             if not is_image(name):
-                if not hidden and not is_output:
+                if not hidden and not output:
                     reasons.append("files without an image extension")
             elif hidden:
                 reasons.append("hidden images")
-            elif is_output:
-                reasons.append("images in the folder of a run or of its results")
+            elif output:
+                reasons.append(f"images beside our own results in {tree.path / output}")
             else:
                 kept.append(row)
         # macOS stores accents decomposed; the same name must match from anywhere.
@@ -171,66 +162,67 @@ def _paths_in_parts(
 
 
 def _nested_classes(tree: Tree, folders: Collection[_Folder]) -> dict[_Folder, str]:
-    """A class is named by its folder's path, without folders of poses and the like."""
-    paths = {folder: folder for folder in folders}
-    while nested := {path for path in paths.values() if len(path) > 1}:
-        leaves, whole = Counter(path[-1] for path in nested), set(paths.values())
-        repeated = {path for path in nested if leaves[path[-1]] > 1}
-        views = {path for path in nested if _VIEW.fullmatch(path[-1])}
-        # One "camera" among other products is a class, and so is a lone "hand/left".
-        if 2 * len(views) > len(nested) and any(
-            path in repeated or path[:-1] in whole for path in views
-        ):
-            example, parents = min(views), {path[:-1] for path in views}
-            name = example[:-1]
-            paths = {f: p[:-1] if p[:-1] in parents else p for f, p in paths.items()}
-        elif repeated and all(_VIEW.fullmatch(top) for top in {p[0] for p in whole}):
-            example = min(repeated)
-            name = example[1:]
-            paths = {f: p[1:] or p for f, p in paths.items()}
-        else:
-            _refuse_repeats(tree, nested, repeated)
-            break
-        log.info(
-            "%s: taking %s as images of %s", tree.path, *map("/".join, (example, name))
-        )
+    """A class is named by its folder's path, unless an outer folder could be one."""
+    if (
+        all(_OMNIGLOT.fullmatch(f[-1]) for f in folders)
+        and len({f[:-2] for f in folders}) == 1
+    ):
+        return {folder: "/".join(folder) for folder in folders}
+    # A last folder that all have, such as "images", tells no classes apart.
+    common = len(folders) > 1 and len({folder[-1] for folder in folders}) == 1
+    paths = {f: f[:-1] if common and len(f) > 1 else f for f in folders}
+    wrapper = os.path.commonpath(["/".join(path[:-1]) for path in paths.values()])
+    wrapper += "/" * bool(wrapper)
+    inside = sorted(path[wrapper.count("/") :] for path in paths.values())
+    for place in (-1, 0):
+        met: dict[str, _Folder] = {}
+        for path in inside:
+            if (other := met.setdefault(path[place], path)) != path:
+                raise _unclear(tree, wrapper, other, path)
     return {folder: "/".join(path) for folder, path in paths.items()}
 
 
-def _refuse_repeats(tree: Tree, nested: set[_Folder], repeated: set[_Folder]) -> None:
-    doubtful = [path for path in repeated if not _COUNTED.fullmatch(path[-1])]
-    if 2 * len(doubtful) > len(nested):
-        first = min(doubtful)
-        second = min(p for p in doubtful if p[-1] == first[-1] and p != first)
-        raise Error(
-            f"{tree.path} has the same folders in several places, such as "
-            f"{'/'.join(first)} and {'/'.join(second)}. Say which is the class: "
-            "--pattern '^([^/]+)/' for the outer folder, '([^/]+)/[^/]+$' for the "
-            "inner one, or '(.+)/' for the whole path"
-        )
+def _unclear(tree: Tree, wrapper: str, first: _Folder, second: _Folder) -> Error:
+    return Error(
+        f"{tree.path} has nested folders, and {'/'.join(first)} and {'/'.join(second)} "
+        "could be one class or two. Say which folder is the class: --pattern "
+        f"'^{re.escape(wrapper)}([^/]+)/' for the outer one, '([^/]+)/[^/]+$' for the "
+        "inner one, or '(.+)/' for the whole path. If it holds several data sets, name "
+        f"one, such as {wrapper}{first[0]}"
+    )
 
 
 def _label(
     tree: Tree,
     files: list[tuple[int, _Folder]],
     classes: dict[_Folder, str],
-    pattern: re.Pattern[str] | None,
+    request: Request,
     **rest: Any,
 ) -> Source:
-    rows = [row for row, _ in files]
-    names = ((folder, tree.names[row].rpartition("/")[2]) for row, folder in files)
-    read: Callable[[_Folder, str], tuple[str | int, int] | None]
-    if pattern:
-        read = partial(_by_pattern, tree, pattern)
-    else:
-        read = partial(reid.read_name, flat=len({folder for _, folder in files}) == 1)
-    found = []
-    for folder, name in names:
-        if (one := read(folder, name)) is None:
-            labels = (classes.get(folder, UNLABELLED) for _, folder in files)
-            return tree.source(rows, labels, **rest)
-        found.append(one)
-    return tree.source(rows, (n for n, _ in found), [c for _, c in found], **rest)
+    rows, folders = [row for row, _ in files], [folder for _, folder in files]
+    names = [tree.names[row].rpartition("/")[2] for row in rows]
+    labels, cameras = [classes.get(folder, UNLABELLED) for folder in folders], None
+    if request.pattern:
+        found = list(map(partial(_by_pattern, tree, request.pattern), folders, names))
+        labels, cameras = [name for name, _ in found], [camera for _, camera in found]
+    source = tree.source(rows, labels, cameras, **rest)
+    if (named := reid.read_names(names)) is None:
+        return source
+    if request.pattern:
+        return named.apply(source, labels)
+    if len(set(folders)) == 1:
+        return named.apply(source, None)
+    people: dict[_Folder, str] = {}
+    for folder, who in zip(folders, named.identities, strict=True):
+        mixed = isinstance(who, str) and people.setdefault(folder, who) != who
+        if mixed and request.labelled:
+            raise Error(
+                f"{tree.path} has the identities {people[folder]} and {who} in one of "
+                f"its folders, '{'/'.join(folder)}'. Pass --pattern '^(-?\\d+)' if the "
+                "names give the class, or '(.+)/' if the folders do. If it holds "
+                "several data sets, name one"
+            )
+    return named.apply(source, labels)
 
 
 def _by_pattern(

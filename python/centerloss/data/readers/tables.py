@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -20,19 +21,37 @@ from centerloss.errors import Error
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 Line = tuple[int, str]
-_MARKS = "\t;,| "  # Between cells, from the least likely to be part of one.
+_SEPARATORS = "\t;,| "  # From the least likely to be part of a cell.
 _MAX_TITLES, _MAX_LINE = 100, 100_000
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,30})(?:[.,]0*)?")
 # From a million on, a spreadsheet that writes an exponent may have dropped digits.
 _EXPONENT = re.compile(r"-?\d(\.\d*)?[eE]\+0[0-5]")
+_IMAGE_HEADING = re.compile(r"(image|img|file|path|photo|picture|name|id|first)+\d?")
 
 
-class Table(NamedTuple):
-    line: int  # Of the first row.
-    header: list[str]  # Only letters and digits, in lower case; "" for no name.
-    images: list[int]  # The columns that hold images.
-    others: list[int]  # The others that the first row fills.
-    rows: Iterator[tuple[int, list[str]]]  # By line, with the images' whole paths.
+class Listing(NamedTuple):
+    name: object
+    header: list[str]  # As written; empty if there is none.
+    columns: list[list[str]]  # Those of `images` hold whole paths.
+    images: list[int]
+    lines: Sequence[int]  # Of each row.
+
+    @property
+    def others(self) -> dict[int, str]:
+        """The `heading` of each column that holds something, and no images."""
+        return {
+            place: heading(self.header[place]) if self.header else ""
+            for place, cells in enumerate(self.columns)
+            if place not in self.images and any(cells)
+        }
+
+    def fault(self, row: int, problem: str) -> Error:
+        return Error(f"{self.name}, line {self.lines[row]}: {problem}")
+
+
+def heading(cell: str) -> str:
+    """Only its letters and digits, in lower case."""
+    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def numbered_lines(file: IO[bytes], name: object) -> Iterator[Line]:
@@ -56,21 +75,21 @@ def whole_number(cell: str) -> int | None:
     return int(float(cell)) if whole else None
 
 
-def cells_of(line: str) -> list[str]:
-    """A line of names and numbers, split at whatever separator it has."""
-    return _split_at(next((mark for mark in _MARKS if mark in line), " "), line)
+def splitter(line: str) -> Callable[[str], list[str]]:
+    """Splits at the separator that this line of names and numbers has."""
+    return partial(_split_at, next((s for s in _SEPARATORS if s in line), " "))
 
 
-def read_table(
+def read_listing(
     lines: Iterable[Line], name: object, roots: Sequence[Path]
-) -> Table | None:
+) -> Listing | None:
     """Take the columns from the first line that names an image. None if none does.
 
     Paths may hold spaces and commas, so a line is split in whichever way leaves the
     name of a file under one of `roots`.
     """
-    find, above = partial(_find, [prefix_of(root) for root in roots]), ""
-    stream = iter(lines)
+    find = partial(_find, [prefix_of(root) for root in roots])
+    stream, comments, titles = iter(lines), list[Line](), list[Line]()
 
     def fault(number: int, line: str) -> Error:
         return Error(
@@ -79,84 +98,88 @@ def read_table(
             "--root names another folder"
         )
 
-    titles = 0
     for number, line in stream:
-        titles += line[0] != "#"
-        if titles > _MAX_TITLES or len(line) > _MAX_LINE:  # Some other kind of text.
+        if len(titles) > _MAX_TITLES or len(line) > _MAX_LINE:  # Other kinds of text.
             return None
-        for split in _SPLITTERS:
-            cells = split(line)
-            images = [column for column, cell in enumerate(cells) if is_image(cell)]
-            images = images or [
-                c for c, cell in enumerate(cells) if _is_file(find, cell)
-            ]
-            if images and all(find(cells[column]) for column in images):
-                break
-        else:
-            if any(map(is_image, re.split(r'[\s,;|"]', line))) and line[0] != "#":
-                raise fault(number, line)
-            above = above if line[0] == "#" and above else line
-            continue
-        if line[0] != "#" or images[0] == 0:
+        split, first, images = _layout(line, find)
+        if images and (line[0] != "#" or images[0] == 0):
             break
+        if line[0] != "#" and any(map(is_image, re.split(r'[\s,;|"]', line))):
+            raise fault(number, line)
+        (comments if line[0] == "#" else titles).append((number, line))
     else:
         return None
 
-    header = [re.sub(r"[\W_]", "", cell.lower()) for cell in split(above)]
-    header = header if len(header) >= len(cells) else [""] * len(cells)
-    if not is_image(cells[images[0]]) and any(map(str.isdecimal, header)):
-        raise fault(number - 1, above)  # No header, but a row whose file is missing.
-    splitters, width = (split, *_SPLITTERS), len(header)
+    above = (titles or comments or [(0, "")])[-1]
+    header = split(above[1].lstrip("# "))
+    if len(header) < len(first):
+        header = []
+    elif not is_image(first[images[0]]) and any(map(str.isdecimal, header)):
+        raise fault(*above)  # No header, but a row whose file is missing.
+    elif not titles or not re.search(r"[\t;,|]", above[1]):
+        # Any title or comment splits into words; a header names the images' column.
+        names_images = _IMAGE_HEADING.fullmatch(heading(header[images[0]]))
+        header = header if names_images and len(header) == len(first) else []
+    width = len(header or first)
+    columns, numbers = [list[str]() for _ in range(width)], []
+    for row, text in chain(comments, [(number, line)], stream):
+        for each in (split, *_SPLITTERS):
+            cells = each(text)
+            cells += [""] * (width - len(cells))
+            for column in images:
+                cells[column] = find(cells[column])
+            if len(cells) == width and all(cells[column] for column in images):
+                break
+        else:
+            if text[0] == "#":
+                continue
+            raise fault(row, text)
+        if text[0] == "#" and images[0] and cells[0] != "#":
+            if cells[0][1] == " ":
+                continue
+            raise Error(
+                f"{name}, line {row}: {cells[0]!r} could be a cell or the start of a "
+                "comment; put the cell in quotes, or a space after the #"
+            )
+        numbers.append(row)
+        for place, cell in enumerate(cells):
+            columns[place].append(cell if place in images else sys.intern(cell))
+    return Listing(name, header, columns, images, numbers)
 
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        for row, text in chain([(number, line)], stream):
-            for split in splitters:
-                cells = split(text)
-                cells += [""] * (width - len(cells))
-                for column in images:
-                    cells[column] = find(cells[column])
-                    if len(cells) > width or not cells[column]:
-                        break
-                else:
-                    yield row, cells
-                    break
-            else:
-                if text[0] != "#":
-                    raise fault(row, text)
 
-    others = [c for c, cell in enumerate(cells) if cell and c not in images]
-    return Table(number, header, images, others, rows())
+def _layout(
+    line: str, find: Callable[[str], str]
+) -> tuple[Callable[[str], list[str]], list[str], list[int]]:
+    """How to split `line`, its cells, and which of them are images, if any are."""
+    for split in _SPLITTERS:
+        cells = split(line)
+        images = [c for c, cell in enumerate(cells) if is_image(cell)] or [
+            c
+            for c, cell in enumerate(cells)
+            if not cell.lower().endswith(SUFFIXES) and find(cell)
+        ]
+        if images and all(find(cells[column]) for column in images):
+            return split, cells, images
+    return split, [], []
 
 
 def _find(starts: list[str], cell: str) -> str:
     name = cell.replace("\\", "/")
     if name[:1] == "/" and os.path.isfile(name):
         return name
-    for start in starts:
-        # Caffe joins the root and the name as text, so "/a.png" is common.
-        for form in _spellings(name.lstrip("/")):
-            if os.path.isfile(start + form):
-                return start + form
-    return ""
+    # Caffe joins the root and the name as text, so "/a.png" is common.
+    forms = [name.lstrip("/")]
+    if not name.isascii():  # Accents may be composed here and decomposed on the disk.
+        forms += [unicodedata.normalize(form, forms[0]) for form in ("NFC", "NFD")]
+    return next(filter(os.path.isfile, (s + f for s in starts for f in forms)), "")
 
 
-def _spellings(name: str) -> list[str]:
-    """Accents may be composed in the list and decomposed on the disk."""
-    if name.isascii():
-        return [name]
-    return [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-
-
-def _is_file(find: Callable[[str], str], cell: str) -> bool:
-    return not cell.lower().endswith(SUFFIXES) and bool(find(cell))
-
-
-def _split_at(mark: str, line: str) -> list[str]:
+def _split_at(separator: str, line: str) -> list[str]:
     if '"' not in line:
-        cells = line.split(None if mark == " " else mark)
+        cells = line.split(None if separator == " " else separator)
     else:
         try:
-            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         except csv.Error:  # A cell too long for any name.
             return []
     return [cell.strip() for cell in cells]
@@ -164,8 +187,8 @@ def _split_at(mark: str, line: str) -> list[str]:
 
 def _path_first(line: str) -> list[str]:
     """A path with anything in it, and one word after it."""
-    gap = max(map(line.rfind, _MARKS))
-    return [line[:gap].strip(_MARKS), line[gap + 1 :]] if gap > 0 else []
+    gap = max(map(line.rfind, _SEPARATORS))
+    return [line[:gap].strip(_SEPARATORS), line[gap + 1 :]] if gap > 0 else []
 
 
 def _path_last(line: str) -> list[str]:
@@ -173,7 +196,7 @@ def _path_last(line: str) -> list[str]:
 
 
 _SPLITTERS: tuple[Callable[[str], list[str]], ...] = (
-    *(partial(_split_at, mark) for mark in _MARKS),
+    *(partial(_split_at, separator) for separator in _SEPARATORS),
     _path_first,
     _path_last,
 )

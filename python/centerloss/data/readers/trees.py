@@ -22,6 +22,7 @@ from centerloss.errors import Error
 
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _LITTER = {"__macosx", "@eadir", "desktop.ini", "thumbs.db", ".git", ".ds_store"}
+_BLOCK = 512  # A tar pads each member to whole blocks.
 _MAX_MEMBER_BYTES = 1 << 30
 _TOO_LARGE = "it unpacks to more than 1 GiB"
 
@@ -119,7 +120,13 @@ def _member_name(stored: str) -> str:
 def _of_zip(path: Path) -> Tree:
     """In the order that the unpacked folder would have."""
     with _unpacking(path):
-        archive = zipfile.ZipFile(path)  # It closes when the tree is dropped.
+        try:  # It closes when the tree is dropped.
+            archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
+        except UnicodeDecodeError as error:
+            raise Error(
+                f"{path} has the name {error.object!r}, which is not UTF-8. Unpack it "
+                "first in its own encoding, as with `unzip -O gbk`"
+            ) from None
     members = {
         _member_name(m.filename): m for m in archive.infolist() if not m.is_dir()
     }
@@ -154,31 +161,29 @@ def _of_zip(path: Path) -> Tree:
 
 def _of_tar(path: Path) -> Tree:
     """In the archive's own order, since a compressed one can only be read forward."""
-    spans: dict[str, tuple[int, int] | None] = {}
+    members: dict[str, tarfile.TarInfo] = {}
     with _unpacking(path), tarfile.open(path) as archive:
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
-            if member.isdir() or not (name := _member_name(member.name)):
-                continue
-            plain = member.isreg() and not member.issparse()
-            span = (member.offset_data, member.size) if plain else None
-            spans[name] = spans.get(_member_name(member.linkname)) or span
+        end = tarfile.TarInfo()
+        for member in archive:
+            if not member.isdir() and (name := _member_name(member.name)):
+                linked = members.get(_member_name(member.linkname))
+                members[name] = linked or member
+            end.offset_data = member.offset_data - member.size // -_BLOCK * _BLOCK
+            end.size = 0 if member.issparse() else _BLOCK
         # Python takes a file that is cut between two members for a whole one.
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        if any(_content(archive, end)):
             raise EOFError("it has no end mark")
-    names = list(spans)
+    names = list(members)
 
     def read(rows: Rows) -> Iterator[AnyImage]:
         with _unpacking(path), tarfile.open(path) as archive:
-            for span in (spans[names[row]] for row in rows):
-                if span is None:
+            for member in (members[names[row]] for row in rows):
+                if not member.isfile():
                     yield ImageError("it is a link; pack the archive with `tar -h`")
-                elif span[1] > _MAX_MEMBER_BYTES:
+                elif member.size > _MAX_MEMBER_BYTES:
                     yield ImageError(_TOO_LARGE)
                 else:
-                    archive.fileobj.seek(span[0])
-                    yield archive.fileobj.read(span[1])
+                    yield _content(archive, member)
 
     def open_member(name: str) -> IO[bytes]:
         content = next(read(np.array([names.index(name)])))
@@ -187,3 +192,8 @@ def _of_tar(path: Path) -> Tree:
         return io.BytesIO(content)
 
     return Tree(path, names, read, open_member)
+
+
+def _content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    file = archive.extractfile(member)
+    return file.read() if file else b""
