@@ -239,7 +239,7 @@ def test_an_lmdb_from_caffes_own_tool_is_read(tmp_path):
 
 def test_a_newer_format_version_is_refused(data, tmp_path):
     path = shutil.copytree(data / "test", tmp_path / "test") / "dataset.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(Error, match="upgrade"):
         centerloss.Dataset.open(path.parent)
 

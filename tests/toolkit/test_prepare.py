@@ -107,6 +107,40 @@ def test_deep_images_share_one_scale(tmp_path, dtype, black, white):
     np.testing.assert_array_equal(alone, min(stored, key=np.max))
 
 
+@pytest.mark.parametrize(("low", "high"), [(-23, 2), (-80, 0), (0, 20), (0.2, 0.5)])
+def test_floats_use_every_level_of_their_own_range(tmp_path, low, high):
+    images = np.linspace(low, high, 4 * 32 * 32, dtype="f4").reshape(4, 32, 32)
+    data = centerloss.convert((images, [0, 0, 1, 1]), tmp_path / "out")["all"]
+    assert len(np.unique(read_pixels(data.source(), range(4), data.format))) == 256
+    assert data.format.load(images[3] + (high - low) / 10).max() == 255
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 255])
+def test_floats_that_hold_bytes_give_those_bytes(tmp_path, scale):
+    grey = GREY.clip(30, 200)
+    data = centerloss.convert((grey[None] * scale, [0]), tmp_path / "out")["all"]
+    stored = read_pixels(data.source(), [0], data.format)
+    np.testing.assert_array_equal(stored[0, 0], grey)
+
+
+@pytest.mark.parametrize("resample", ["opencv", "bicubic"])
+@pytest.mark.parametrize("shape", [(50, 70), (9, 11), (8, 10)])
+def test_an_image_is_resized_and_then_cropped_once(tmp_path, resample, shape):
+    cv2 = pytest.importorskip("cv2")
+    image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype="B")
+    sizes = {"resize_height": 13, "resize_width": 16}
+    format = ImageFormat(3, 8, 10, resample=resample, **sizes)
+    whole = np.asarray(Image.fromarray(image).resize((16, 13)))
+    whole = cv2.resize(image, (16, 13)) if resample == "opencv" else whole
+    expected = whole[2:10, 3:13, ::-1].transpose(2, 0, 1).astype(int)
+    data = centerloss.convert((image[None], [0]), tmp_path / "out", like=format)["all"]
+    for source in (data.source(), open_images([image], format)):
+        np.testing.assert_allclose(
+            read_pixels(source, [0], format)[0], expected, atol=1
+        )
+    assert format.view(image) is None
+
+
 def png_of_16_bit_colour(value):
     def chunk(body):
         size, check = (struct.pack(">I", n) for n in (len(body) - 4, zlib.crc32(body)))

@@ -11,7 +11,7 @@ from centerloss.data import index, records
 from centerloss.data.images import AnyImage, ImageFormat
 from centerloss.data.source import NO_CAMERA, PARTS, WHOLE, Labels, Rows, Source
 from centerloss.errors import Error
-from centerloss.files import Kind, PathLike, read_json, write_json
+from centerloss.files import Kind, OutputFolder, PathLike, read_json, write_json
 
 MARKER = "dataset.json"
 _KEYS = ("classes", "counts", "format", "mean", "std", "skipped")
@@ -46,6 +46,7 @@ class Dataset:
     @classmethod
     def open(cls, path: PathLike) -> "Dataset":
         folder = Path(path).resolve()
+        OutputFolder(folder, KIND).recover()
         if not folder.exists():
             raise Error(f"{path} does not exist")
         if not (folder / MARKER).is_file():
@@ -77,7 +78,7 @@ class Dataset:
     def save(self) -> None:
         keys = *_KEYS, "classless", "digest", "numbering"
         content = {key: getattr(self, key) for key in keys}
-        write_json(self.path / MARKER, content | {"format": asdict(self.format)}, 2)
+        write_json(self.path / MARKER, content | {"format": asdict(self.format)}, 3)
 
     @property
     def labels(self) -> Labels:
@@ -98,7 +99,7 @@ class Dataset:
     def source(self) -> Source:
         def read(rows: Rows) -> Iterator[AnyImage]:
             for datum in records.datums_at(self.path, rows):
-                yield records.image_of(datum, self.path)
+                yield records.image_of(datum, self.path, self.format)
 
         labels, _, cameras, origin = self._index
         known = self.classes, labels, origin, read, cameras, np.zeros(len(labels), bool)
@@ -134,12 +135,14 @@ class Dataset:
 
 def find_datasets(path: PathLike) -> dict[str, Dataset]:
     """What `convert` wrote in `path`, by part."""
-    if not Path(path, MARKER).is_file() and (parts := _part_folders(Path(path))):
+    if is_converted(path) and not Path(path, MARKER).is_file():
+        parts = _part_folders(Path(path))
         return {folder.name: Dataset.open(folder) for folder in parts}
     return {WHOLE: Dataset.open(path)}
 
 
 def is_converted(path: PathLike) -> bool:
+    OutputFolder(Path(path), KIND).recover()
     return Path(path, MARKER).is_file() or bool(_part_folders(Path(path)))
 
 

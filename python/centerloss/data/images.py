@@ -27,6 +27,7 @@ class Record(NamedTuple):
     """Pixels that need at most resizing: (rows, columns[, RGB]), or a vector."""
 
     values: NDArray[Any]
+    format: "ImageFormat | None" = None  # What `convert` brought it to, if it did.
 
 
 # An error stands in for an image that its archive could not give.
@@ -46,9 +47,13 @@ class ImageFormat:
     fit: str = "stretch"
     # For "glyph": how dark the training set's strokes are.
     ink: int = field(default=0, compare=False)
-    # What stands for black and white in images of more than 8 bits; 0 if it had none.
+    # What stands for black and white in images of more than 8 bits; 0 and 0 if none.
     black: float = field(default=0, compare=False)
     white: float = field(default=0, compare=False)
+    # If set, `fit` brings an image to this size, and its middle is then cut out.
+    resize_height: int = 0
+    resize_width: int = 0
+    resample: str = "bilinear"  # Or Pillow's "bicubic", or "opencv" for cv::resize.
 
     def __post_init__(self) -> None:
         if not (0 < self.height <= MAX_SIDE and 0 < self.width <= MAX_SIDE):
@@ -58,13 +63,29 @@ class ImageFormat:
             )
         if self.fit not in (*FITS, VECTOR):
             raise Error(f"fit is {self.fit!r}; it must be one of {', '.join(FITS)}")
+        if (self.resize_height or self.resize_width) and not (
+            self.height <= self.resize_height <= MAX_SIDE
+            and self.width <= self.resize_width <= MAX_SIDE
+        ):
+            raise Error(
+                f"{self.width}x{self.height} cannot be cut from an image resized to "
+                f"{self.resize_width}x{self.resize_height} (at most {MAX_SIDE})"
+            )
 
     def __str__(self) -> str:
         if self.is_vector:
             return f"vectors of {self.channels:,} values"
         colours = "grey" if self.channels == 1 else "colour"
-        levels = f", from levels {self.black:g} to {self.white:g}" if self.white else ""
-        return f"{self.width}x{self.height} {colours}, {self.fit}{levels}"
+        text = f"{self.width}x{self.height} {colours}, {self.fit}"
+        text += f", {self.resample}" * (self.resample != "bilinear")
+        if self.resize_width:
+            text += f", from the middle of {self.resize_width}x{self.resize_height}"
+        return text + f", from levels {self.black:g} to {self.white:g}" * self.is_deep
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether its images had more than 8 bits."""
+        return self.black != self.white
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -84,7 +105,7 @@ class ImageFormat:
 
     def takes(self, stored: "ImageFormat") -> bool:
         """Whether records that were converted to `stored` suit a model of this one."""
-        levels = {(one.black, one.white) for one in (self, stored) if one.white}
+        levels = {(one.black, one.white) for one in (self, stored) if one.is_deep}
         return self == stored and len(levels) < 2
 
     def load(self, image: AnyImage) -> Pixels:
@@ -99,6 +120,8 @@ class ImageFormat:
             pixels = prepare.prepare(image, vars(self))
         elif vector:
             return self._vector(image.values)
+        elif image.format == self:
+            pixels = image.values
         else:
             pixels = prepare.resize(image.values, vars(self))
         return pixels.transpose(2, 0, 1)[::-1]
@@ -106,10 +129,11 @@ class ImageFormat:
     def stack(self, images: Sequence[Any]) -> Pixels | None:
         """All at once, if they are bytes that `load` would only rearrange."""
         kinds = set(map(type, images))
+        ready = kinds == {Record} and all(each.format == self for each in images)
+        if not (ready or (self._only_resizes and kinds in ({Record}, {np.ndarray}))):
+            return None
         if kinds == {Record}:
             images = [record.values for record in images]
-        elif kinds != {np.ndarray} or self.fit == "glyph":
-            return None
         shape = self.height, self.width, self.channels
         (found, dtype), *others = {(array.shape, array.dtype) for array in images}
         if others or (*found, 1)[:3] != shape or dtype != np.uint8 or self.is_vector:
@@ -118,11 +142,15 @@ class ImageFormat:
 
     def view(self, array: NDArray[Any]) -> Pixels | None:
         """One image or a batch without a copy, if `load` would only rearrange it."""
-        if array.dtype != np.uint8 or self.is_vector or self.fit == "glyph":
+        if array.dtype != np.uint8 or not self._only_resizes:
             return None
         each = array.shape if prepare.is_one_image(array) else array.shape[1:]
         fits = (*each, 1)[:3] == (self.height, self.width, self.channels)
         return self._arranged(array) if fits and len(each) < 4 and array.size else None
+
+    @property
+    def _only_resizes(self) -> bool:
+        return self.fit in ("stretch", "crop") and not self.resize_width
 
     def _arranged(self, array: NDArray[Any]) -> Pixels:
         whole = array.reshape(-1, self.height, self.width, self.channels)

@@ -224,7 +224,7 @@ def _of_batch(array: NDArray[Any], format: ImageFormat) -> Source:
 
 
 def _check_type(array: NDArray[Any], format: ImageFormat) -> None:
-    any_number = format.is_vector or format.white
+    any_number = format.is_vector or format.is_deep
     if array.dtype != np.uint8 and not (any_number and array.dtype.kind in "biuf"):
         wanted = "numbers" if any_number else "uint8 values, as its training images had"
         raise Error(f"the array has {array.dtype} values; the model takes {wanted}")

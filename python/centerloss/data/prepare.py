@@ -19,14 +19,14 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 # A file, a file's bytes, a PIL image, or an array of (rows, columns[, RGB[A]]).
 Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
-Format = Mapping[str, Any]  # channels, height, width, fit, ink, black, white
+Format = Mapping[str, Any]  # As in model.json.
 
 MAX_JPEG_PIXELS = 500_000_000
-OVERSHOOT = 0.01  # The share of its range by which a deep image may pass it.
+_OVERSHOOT = 0.25  # The share of its range by which a deep image may pass it.
 _ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "F")
 _WORKING_SIDE = 768
@@ -78,9 +78,10 @@ def prepare(image: Picture, format: Format) -> NDArray[np.uint8]:
             return resize(image, format)
         image = _from_array(image)
     with _opened(image) as picture:
-        if picture is not image:  # The caller's own picture must not change.
-            # JPEG decodes several times faster at a fraction of its size.
-            side = 2 * max(format["height"], format["width"])
+        # JPEG decodes several times faster at a fraction of its size. The caller's own
+        # picture must not change.
+        if picture is not image and format.get("resample") != "opencv":
+            side = 2 * max(_resized(format))
             picture.draft(None, (_WORKING_SIDE,) * 2 if glyph else (side, side))
         plain = _flatten(_upright(picture), format)
         return _fit(_isolate(plain, format["ink"]) if glyph else plain, format)
@@ -89,7 +90,7 @@ def prepare(image: Picture, format: Format) -> NDArray[np.uint8]:
 def resize(pixels: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
     """Only the last step, for pixels that are ready but for their size or colours."""
     shape = format["height"], format["width"], format["channels"]
-    if (*pixels.shape, 1)[:3] == shape:
+    if (*pixels.shape, 1)[:3] == shape and not format.get("resize_width"):
         return pixels.reshape(shape)
     return _fit(_from_array(pixels), format)
 
@@ -140,8 +141,15 @@ def _opened(image: Any) -> Iterator[Image.Image]:
 
 
 def _decoder(file: IO[bytes]) -> Image.Image:
-    if file.read(3) != b"\xff\xd8\xff":
-        return Image.open(file)
+    if (head := file.read(25))[:3] != b"\xff\xd8\xff":
+        picture = Image.open(file)
+        bits: Any = head[24:] if picture.format == "PNG" else ()
+        if isinstance(picture, TiffImagePlugin.TiffImageFile):
+            bits = picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+        # Pillow keeps only the upper byte of 16-bit colour.
+        if 16 in bits and not _is_deep(picture) and np.asarray(picture).max() < 16:
+            raise ImageError("its 16-bit colours use 12 bits or fewer; save it with 8")
+        return picture
     # Pillow refuses the largest phone photos, though a draft of one is small. Its limit
     # is the whole process's, so it is lifted only while the header is read.
     with _PILLOWS_LIMIT:
@@ -173,12 +181,7 @@ def _orientation(picture: Image.Image) -> Any:
 
 def _upright(picture: Image.Image) -> Image.Image:
     """Load and turn it. A TIFF turns itself as it loads, and drops its tag."""
-    tiles = getattr(picture, "tile", None)
-    wide_colour = tiles and picture.mode != "L" and ";16" in str(tiles[0][3])
     picture.load()
-    # Pillow keeps only the upper byte of 16-bit colour.
-    if wide_colour and not _is_deep(picture) and np.asarray(picture).max() < 16:
-        raise ImageError("its 16-bit colours use 12 bits or fewer; save it with 8 bits")
     return picture if _orientation(picture) == 1 else ImageOps.exif_transpose(picture)
 
 
@@ -202,14 +205,14 @@ def _to_bytes(values: NDArray[Any], format: Format) -> NDArray[np.uint8]:
     if not math.isfinite(high - low):
         raise ImageError("it has values that are not finite")
     black, white = format.get("black", 0), format.get("white", 0)
-    if not white:  # The data set had 8 bits, so only a type's whole range will do.
+    if black == white:  # The data set had 8 bits, so only a type's whole range will do.
         white = 1 if values.dtype.kind in "fb" else 65535
         if white > 1 and 0 < high < 4096:
             raise ImageError(
                 f"it has more than 8 bits but no value above {high:g}, so what stands "
                 "for white is unknown; save it with 8 bits"
             )
-    slack = OVERSHOOT * (white - black)
+    slack = _OVERSHOOT * (white - black)
     if low < black - slack or high > white + slack:
         raise ImageError(
             f"its values go from {low:g} to {high:g}, where {black:g} stands for black "
@@ -220,16 +223,45 @@ def _to_bytes(values: NDArray[Any], format: Format) -> NDArray[np.uint8]:
     return result
 
 
+def _resized(format: Format) -> tuple[int, int]:
+    """The width and height that an image has before its middle is cut out."""
+    width, height = (
+        format.get(f"resize_{k}") or format[k] for k in ("width", "height")
+    )
+    return width, height
+
+
 def _fit(picture: Image.Image, format: Format) -> NDArray[np.uint8]:
-    channels, size = format["channels"], (format["width"], format["height"])
-    mode = "L" if channels == 1 else "RGB"
+    size, method = _resized(format), format.get("resample")
+    mode = "L" if format["channels"] == 1 else "RGB"
+    resample = Image.Resampling["BICUBIC" if method == "bicubic" else "BILINEAR"]
     if picture.mode != mode:
         picture = picture.convert(mode)
     if format["fit"] == "crop":
-        picture = ImageOps.fit(picture, size, Image.Resampling.BILINEAR)
-    elif picture.size != size:
-        picture = picture.resize(size, Image.Resampling.BILINEAR)
-    return np.frombuffer(picture.tobytes(), np.uint8).reshape(*size[::-1], channels)
+        picture = ImageOps.fit(picture, size, resample)
+    elif picture.size != size and method != "opencv":
+        picture = picture.resize(size, resample)
+    pixels = np.frombuffer(picture.tobytes(), np.uint8)
+    pixels = pixels.reshape(picture.height, picture.width, -1)
+    if picture.size != size:
+        pixels = _resize_as_opencv(pixels, size)
+    left, top = (size[0] - format["width"]) // 2, (size[1] - format["height"]) // 2
+    return pixels[top : top + format["height"], left : left + format["width"]]
+
+
+def _resize_as_opencv(
+    pixels: NDArray[np.uint8], size: tuple[int, int]
+) -> NDArray[np.uint8]:
+    """cv::resize's bilinear filter, which does not antialias."""
+    values: NDArray[Any] = pixels
+    for axis, length in enumerate(size[::-1]):
+        old = values.shape[axis]
+        places = ((np.arange(length) + 0.5) * old / length - 0.5).clip(0, old - 1)
+        before = places.astype(int)
+        low, high = (values.take(i, axis, mode="clip") for i in (before, before + 1))
+        shares = (places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        values = low * (1 - shares) + high * shares
+    return (values + 0.5).astype(np.uint8)
 
 
 def _isolate(image: Image.Image, ink: int) -> Image.Image:

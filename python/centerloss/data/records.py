@@ -67,7 +67,7 @@ def datums_at(path: Path, rows: Rows) -> Iterator[Any]:
             yield caffe_pb2.Datum.FromString(value)
 
 
-def image_of(datum: Any, path: Path) -> AnyImage:
+def image_of(datum: Any, path: Path, format: ImageFormat | None = None) -> AnyImage:
     data: bytes = datum.data
     if datum.encoded:
         return data
@@ -76,7 +76,7 @@ def image_of(datum: Any, path: Path) -> AnyImage:
         return Record(np.array(datum.float_data, np.float32))
     if shape[0] not in (1, 3) or not 0 < len(data) == math.prod(shape):
         raise Error(f"a record of {path} is neither an image of bytes nor a vector")
-    return Record(np.ndarray(shape, np.uint8, data)[::-1].transpose(1, 2, 0))
+    return Record(np.ndarray(shape, np.uint8, data)[::-1].transpose(1, 2, 0), format)
 
 
 def _open(path: Path, **options: Any) -> Any:

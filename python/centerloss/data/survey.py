@@ -1,11 +1,12 @@
 """Choosing a format that suits the images of a source."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from centerloss.data import prepare
 from centerloss.data.images import ImageFormat, Record
@@ -15,7 +16,8 @@ from centerloss.report import progress
 
 DEFAULT_MAX_SIDE = 128
 _SAMPLE = 256
-_USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)
+_BIT_DEPTHS = (1, 255, 1023, 4095, 16383, 65535)  # The white of each.
+_SCALED_BYTES = ((0, 1), (-1, 1), (0, 255))  # How floats hold 8-bit images.
 
 
 def suggest_format(*sources: Source) -> ImageFormat:
@@ -32,7 +34,7 @@ def suggest_format(*sources: Source) -> ImageFormat:
 
 def with_levels(format: ImageFormat, sources: Sequence[Source]) -> ImageFormat:
     """Give a format that has met only 8-bit images the scale of these, if deeper."""
-    if not format.white and any(deep for *_, deep in _inspect(sources[0])):
+    if not format.is_deep and any(deep for *_, deep in _inspect(sources[0])):
         return _with_levels(format, sources)
     return format
 
@@ -55,30 +57,38 @@ def _inspect(source: Source) -> Iterator[tuple[int, int, int, bool]]:
 
 def _with_levels(format: ImageFormat, sources: Sequence[Source]) -> ImageFormat:
     """One black and one white for all the images, from the extremes among them."""
-    low = 0.0
-    highs: dict[bool, float] = {}  # Of floats, and of whole numbers.
+    ranges: dict[bool, tuple[float, float]] = {}  # Of floats, and of whole numbers.
+    scales = list(_SCALED_BYTES)
     with progress("measuring", sum(map(len, sources)), "image") as bar:
         for image in (image for source in sources for image in _pictures(source)):
             bar.update()
             with suppress(prepare.ImageError):
                 values = prepare.deep_values(image)
                 if values is not None and np.isfinite(values).all():
-                    kind = values.dtype.kind == "f"
-                    low = min(low, float(values.min()))
-                    highs[kind] = max(highs.get(kind, 0.0), float(values.max()))
-    if len({_white(high) for high in highs.values()}) > 1:
+                    floats = values.dtype.kind == "f"
+                    ends = (
+                        float(values.min()),
+                        float(values.max()),
+                        *ranges.get(floats, ()),
+                    )
+                    ranges[floats] = min(ends), max(ends)
+                    scales = [scale for scale in scales if _is_bytes(values, *scale)]
+    lows, highs = zip(*ranges.values() or [(0, 1)], strict=True)
+    if len(highs) > 1 and max(highs) > 4 * min(highs):
         raise Error(
-            f"{sources[0].name} has float images that reach {highs[True]:g} and others "
-            f"that reach {highs[False]:g}; save them all on one scale"
+            f"{sources[0].name} has float images that reach {ranges[True][1]:g} and "
+            f"others that reach {ranges[False][1]:g}; save them all on one scale"
         )
-    white = _white(max([-low, *highs.values()]))
-    signed = low < -prepare.OVERSHOOT * white
-    return replace(format, black=-white if signed else 0, white=white)
+    low, high = min(lows), max(highs)
+    # A known scale also fits later images, and 8-bit files of the same scenes.
+    known = [(b, w) for b, w in scales if high > (b + w) / 2]
+    if True not in ranges:
+        known = [(0, white) for white in _BIT_DEPTHS if high > white / 5]
+    fitting = ((b, w) for b, w in known if b - 1e-3 <= low and high <= w + 1e-3)
+    black, white = next(fitting, (low, high if high > low else low + 1))
+    return replace(format, black=black, white=white)
 
 
-def _white(highest: float) -> float:
-    """The usual white that fits, or else the next power of two."""
-    for white in _USUAL_WHITES:
-        if white / 17 < highest <= white * (1 + prepare.OVERSHOOT):
-            return white
-    return float(2 ** math.ceil(math.log2(highest or 1)))
+def _is_bytes(values: NDArray[Any], black: float, white: float) -> bool:
+    levels = (values.astype(float) - black) * (255 / (white - black))
+    return bool(np.abs(levels - levels.round()).max() < 0.01)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from centerloss.data import records
+from centerloss.data import dataset, records
 from centerloss.data.images import is_image
 from centerloss.data.readers import (
     arrays,
@@ -28,6 +28,7 @@ from centerloss.data.readers.request import Request
 from centerloss.data.readers.splits import divide
 from centerloss.data.source import PARTS, Parts, Source, merge
 from centerloss.errors import Error
+from centerloss.files import OutputFolder
 
 
 class Reader(NamedTuple):
@@ -39,6 +40,7 @@ class Reader(NamedTuple):
 def open_path(path: Path, request: Request) -> Parts:
     if not path.exists():
         raise Error(f"{path} does not exist")
+    OutputFolder(path, dataset.KIND).recover()
     reader = reader_of(path)
     if is_image(path.name) and not reader:
         raise Error(f"{path} is a single image; give a folder of class folders")
