@@ -6,7 +6,6 @@
 
 namespace kernels {
 
-using Random;
 
 // A Feistel network permutes the numbers of 2 * half bits. Following it until
 // it lands below `count` permutes those.
