@@ -8,8 +8,9 @@ import caffe
 from caffe import layers as L
 from caffe import params as P
 from caffe.proto import caffe_pb2
+from centerloss.backbones.base import BATCH_NORM
 from centerloss.data.images import ImageFormat
-from centerloss.nets.backbones import batch_norm, build_body
+from centerloss.nets.body import build_body
 from centerloss.nets.loading import read_prototxt
 from centerloss.objectives.base import XAVIER
 from centerloss.recipe import Recipe
@@ -48,7 +49,7 @@ def _face64(net: Any, top: Any) -> Any:
     for stage, blocks in enumerate((3, 8, 16, 3)):
         top = _bent(top, 64 << stage, pad=1, stride=2)
         top = _face_blocks(top, 64 << stage, blocks)
-    top = L.Scale(batch_norm(top), bias_term=True, in_place=True)
+    top = L.Scale(L.BatchNorm(top, **BATCH_NORM), bias_term=True, in_place=True)
     return L.InnerProduct(top, num_output=512, weight_filler=XAVIER)
 
 
@@ -57,7 +58,8 @@ def _shufflenet(net: Any, top: Any) -> Any:
 
     def normalized(top: Any, channels: int, kernel: int, **more: Any) -> Any:
         top = _convolve(top, channels, kernel, pad=kernel // 2, bias_term=False, **more)
-        return L.Scale(batch_norm(top, in_place=True), bias_term=True, in_place=True)
+        top = L.BatchNorm(top, in_place=True, **BATCH_NORM)
+        return L.Scale(top, bias_term=True, in_place=True)
 
     halve = {"kernel_size": 3, "stride": 2, "pad": 1, "round_mode": P.Pooling.FLOOR}
     top = L.ReLU(normalized(top, 24, 3, stride=2), in_place=True)

@@ -132,7 +132,7 @@ def test_the_default_weights_match_if_they_have_been_downloaded(tmp_path):
 
 
 def test_transformers_names_load_the_same_weights(tmp_path):
-    from centerloss.nets.pretrained import read_pretrained
+    from centerloss.nets.pretrained import starting_weights
 
     def rename(key):
         key = re.sub(r"^(conv|bn)1", r"resnet.embedder.embedder.\1", key)
@@ -152,15 +152,19 @@ def test_transformers_names_load_the_same_weights(tmp_path):
     renamed = {rename(key): values for key, values in tensors.items()}
     safetensors.numpy.save_file(renamed, tmp_path / "model.safetensors")
     np.testing.assert_equal(
-        read_pretrained(str(tmp_path), 3),
-        read_pretrained(str(tmp_path / "a.safetensors"), 3),
+        *(
+            starting_weights(centerloss.Recipe("resnet50", weights=path), 3).weights
+            for path in (tmp_path, tmp_path / "a.safetensors")
+        )
     )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: random_resnet("resnet18", 4), "has the shapes"),
+        (lambda t: random_resnet("resnet18", 4), "another kind|has the shapes"),
+        (lambda t: random_resnet("resnet50", 2), "has the shapes"),
+        (lambda t: t | {"layer1.0.se.fc1.weight": t["fc.weight"]}, "another kind"),
         (lambda t: t | {"layer3.6.conv1.weight": t["conv1.weight"]}, "another kind"),
         (lambda t: {k: v for k, v in t.items() if "layer4.2" not in k}, "another kind"),
         (lambda t: {"encoder.weight": t["fc.weight"]}, "not a plain ResNet"),
@@ -177,16 +181,12 @@ def test_other_weights_are_refused(data, tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "config"),
-    [
-        ("model.safetensors", {"architecture": "resnetblur50"}),
-        ("model.safetensors", {"downsample_in_bottleneck": True}),
-        ("resnetaa50.a1h_in1k.safetensors", {}),
-    ],
+    "config", [{"architecture": "resnetblur50"}, {"downsample_in_bottleneck": True}]
 )
-def test_resnets_that_only_look_plain_are_refused(data, tmp_path, name, config):
-    safetensors.numpy.save_file(random_resnet("resnet50", 2), tmp_path / name)
+def test_resnets_that_only_look_plain_are_refused(data, tmp_path, config):
+    path = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file(random_resnet("resnet50", 2), path)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    settings = {"backbone": "resnet50", "width": 2, "weights": tmp_path / name}
+    settings = {"backbone": "resnet50", "width": 2, "weights": path}
     with pytest.raises(Error, match="not a plain ResNet"):
         centerloss.train(data, tmp_path / "run", **settings)

@@ -9,11 +9,11 @@ import caffe
 from caffe import layers as L
 from caffe.proto import caffe_pb2
 from centerloss.data.dataset import Dataset
-from centerloss.data.images import ImageFormat
 from centerloss.errors import Error
 from centerloss.files import PathLike
-from centerloss.nets.backbones import Body, build_body
+from centerloss.nets.body import Body, build_body
 from centerloss.nets.head import add_head, describe_head
+from centerloss.nets.layers import input_layer
 from centerloss.nets.loading import (
     SNAPSHOTS,
     count_values,
@@ -86,7 +86,7 @@ class Design:
         self.recipe, self.body, self.train = recipe, body, train
         self.feature, self.tables = describe_head(recipe, body.feature)
         try:
-            net = make_net(self._join(_input(body.input, train.format), []))
+            net = make_net(self._join(input_layer(body.input, train.format.shape), []))
         except caffe.Error as error:
             raise Error(
                 f"the backbone does not fit images of {train.format}: {error}"
@@ -127,7 +127,7 @@ class Design:
             solver.test_interval = math.ceil(recipe.steps / _TESTS)
             solver.test_initialization = False
         testing = self._head(accuracy=True, testing=True)
-        image = _input(self.body.input, train.format)
+        image = input_layer(self.body.input, train.format.shape)
         return Prototxts(
             self._join(self._batches(train, training=True), self._head()),
             self._join(self._batches(test, training=False), testing) if test else None,
@@ -137,7 +137,7 @@ class Design:
 
     def without_data(self) -> Any:
         """The train net with an Input layer: it has every weight that a run has."""
-        inputs = _input(self.body.input, self.train.format)
+        inputs = input_layer(self.body.input, self.train.format.shape)
         inputs.top.append(_LABEL)
         inputs.input_param.shape.add(dim=[1])
         return self._join(inputs, self._head())
@@ -177,13 +177,6 @@ class Design:
     def _join(self, first: Any, head: list[Any]) -> Any:
         layers = [first, *self.body.layers, *head]
         return caffe_pb2.NetParameter(name=self.recipe.backbone_name, layer=layers)
-
-
-def _input(top: str, format: ImageFormat) -> Any:
-    shape = {"shape": [{"dim": [1, *format.shape]}]}
-    return caffe_pb2.LayerParameter(
-        name=top, type="Input", top=[top], input_param=shape
-    )
 
 
 def _solver(recipe: Recipe, gpu: bool) -> Any:

@@ -3,31 +3,32 @@
 Caffe's own loader would parse a file's class tables too, which may be gigabytes.
 """
 
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 from centerloss.errors import Error
+from centerloss.nets.layers import Blobs
 from centerloss.nets.loading import make_net
-from centerloss.nets.weights import Weights
+from centerloss.nets.weights import Weights, sizes
 
 
-def check_weights(net: Any, weights: Weights, source: Path) -> None:
-    def shapes(blobs: Any) -> list[list[int]]:
-        # Old Caffe models pad every shape to four axes.
-        return [[length for length in blob.shape if length != 1] for blob in blobs]
-
+def check_weights(net: Any, weights: Weights, source: object) -> None:
     for name, blobs in net.params.items():
-        if shapes(blobs) != shapes(weights.get(name, [])):
+        if sizes(blobs) != sizes(weights.get(name, [])):
             raise Error(
                 f"{source} holds another net's weights: those of layer {name} are "
                 "missing or of another size"
             )
 
 
-def filled_net(proto: Any, weights: Weights, source: Path) -> Any:
+def filled_net(proto: Any, weights: Weights, source: object) -> Any:
     net = make_net(proto)
     check_weights(net, weights, source)
     for name, blobs in net.params.items():
-        for blob, values in zip(blobs, weights[name], strict=True):
-            blob.data[...] = values.reshape(blob.data.shape)
+        fill(blobs, weights[name])
     return net
+
+
+def fill(blobs: Iterable[Any], arrays: Blobs) -> None:
+    for blob, values in zip(blobs, arrays, strict=True):
+        blob.data[...] = values.reshape(tuple(blob.shape))

@@ -3,8 +3,8 @@
 from typing import Any
 
 from caffe import layers as L
+from centerloss.backbones.base import BATCH_NORM
 from centerloss.errors import Error
-from centerloss.nets.backbones import batch_norm
 from centerloss.objectives.base import Head, Table
 from centerloss.recipe import Recipe
 
@@ -42,7 +42,7 @@ def add_head(
     """`use` is `Head`'s `accuracy` and `testing`."""
     feature = raw
     if recipe.neck:  # With no shift, so that the features stay around the origin.
-        feature = net[NECK] = batch_norm(raw)
+        feature = net[NECK] = L.BatchNorm(raw, **BATCH_NORM)
         feature = net[f"{NECK}_scale"] = L.Scale(feature, in_place=True)
     head = Head(net, recipe, classes, raw, feature, label, **use)
     for objective in recipe.objectives:

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
+from numpy.typing import NDArray
 
 import caffe
 from caffe import _caffe
 from centerloss.errors import Error
 from centerloss.files import whole_file, write_text
+from centerloss.nets import frozen
+from centerloss.nets.weights import BINARYPROTO_VALUES
 
 SNAPSHOTS = "snapshots"
-# Protobuf stops at 2^31 bytes; the rest is room for names and shapes.
-_BINARYPROTO_VALUES = 500_000_000
 
 
 @contextmanager
@@ -60,6 +61,7 @@ def path_text(path: Path) -> str:
 
 
 def read_prototxt(path: Path, message: Any) -> Any:
+    frozen.look_in(path.parent)
     try:
         return text_format.Parse(path.read_bytes(), message)
     except (text_format.ParseError, UnicodeError) as error:
@@ -67,7 +69,13 @@ def read_prototxt(path: Path, message: Any) -> Any:
 
 
 def write_prototxt(path: Path, message: Any) -> None:
-    write_text(path, text_format.MessageToString(message, as_utf8=True))
+    """The file of a frozen graph in the net goes with it."""
+    frozen.carry(getattr(message, "layer", ()), path.parent)
+    write_text(path, _text(message))
+
+
+def _text(message: Any) -> str:
+    return text_format.MessageToString(message, as_utf8=True)
 
 
 @contextmanager
@@ -75,7 +83,7 @@ def as_file(message: Any) -> Iterator[Path]:
     """A temporary prototxt, since Caffe reads nets and solvers from files only."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "message.prototxt")
-        write_prototxt(path, message)
+        path.write_text(_text(message), "utf-8")
         yield path
 
 
@@ -101,12 +109,23 @@ def up_to(proto: Any, blobs: Iterable[str]) -> Any:
     return result
 
 
+def forward(
+    net: Any, data: str, inputs: NDArray[Any], blobs: Iterable[str]
+) -> dict[str, NDArray[Any]]:
+    """Run `net` on a batch in its blob `data`, and return `blobs`, a row an image."""
+    net.blobs[data].reshape(*inputs.shape)
+    net.blobs[data].data[...] = inputs
+    net.forward()
+    values = {name: net.blobs[name].read() for name in blobs}
+    return {k: v.reshape(len(v) if v.ndim else 1, -1).copy() for k, v in values.items()}
+
+
 def count_values(net: Any) -> int:
     return sum(blob.count for blobs in net.params.values() for blob in blobs)
 
 
 def save_weights(net: Any, path: Path) -> None:
     """Caffe tells the two formats apart by content, so the name can stay the same."""
-    save = net.save_hdf5 if count_values(net) > _BINARYPROTO_VALUES else net.save
+    save = net.save_hdf5 if count_values(net) > BINARYPROTO_VALUES else net.save
     with whole_file(path) as stage, caffe_log():
         save(str(stage))

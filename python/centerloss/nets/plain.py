@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Blobs = list[NDArray[Any]]
+from centerloss.nets.layers import Blobs
+
 INNER_PRODUCTS = (
     *("InnerProduct", "NormalizedInnerProduct"),
     *("MarginInnerProduct", "Classifier"),

@@ -6,22 +6,39 @@ protobuf's own parser would copy the whole file twice and then box each number.
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from google.protobuf.wrappers_pb2 import BytesValue
 from numpy.typing import NDArray
 
+from caffe.proto import caffe_pb2
 from centerloss.errors import Error
 from centerloss.files import whole_file
 
 Weights = dict[str, list[NDArray[Any]]]  # Each layer's blobs, by its name.
 
 _HDF5 = b"\x89HDF"
-# From caffe.proto. NetParameter's `layer` and older `layers`: their `name` and `blobs`.
-_LAYER_FIELDS = {100: (1, 7), 2: (4, 6)}
-_FLOATS, _SHAPE, _DOUBLES, _OLD_SHAPE = 5, 7, 8, (1, 2, 3, 4)
+# Protobuf stops at 2^31 bytes; the rest is room for names and shapes.
+BINARYPROTO_VALUES = 500_000_000
+
+
+def _numbers(message: Any, *names: str) -> list[int]:
+    return [message.DESCRIPTOR.fields_by_name[name].number for name in names]
+
+
+_LAYER, _V1_LAYER = _numbers(caffe_pb2.NetParameter, "layer", "layers")
+_LAYER_FIELDS = {
+    _LAYER: _numbers(caffe_pb2.LayerParameter, "name", "blobs"),
+    _V1_LAYER: _numbers(caffe_pb2.V1LayerParameter, "name", "blobs"),
+}
+_WIRING = _numbers(caffe_pb2.LayerParameter, "name", "type", "bottom", "top")
+_FLOATS, _DOUBLES, _SHAPE = _numbers(
+    caffe_pb2.BlobProto, "data", "double_data", "shape"
+)
+_OLD_SHAPE = _numbers(caffe_pb2.BlobProto, "num", "channels", "height", "width")
 
 
 def read_weights(path: Path, mode: Literal["r", "r+"] = "r") -> Weights:
@@ -39,7 +56,7 @@ def read_wiring(path: Path) -> Iterator[tuple[str, str, list[str], list[str]]]:
     """The name, type, bottoms and tops of each layer, which HDF5 does not keep."""
     file = memoryview(np.memmap(path, np.uint8, "r").data)
     for number, layer in () if file[:4] == _HDF5 else _fields(file):
-        if number == 100:
+        if number == _LAYER:
             fields = list(_fields(layer))
             name, kind, bottoms, tops = (
                 [
@@ -47,9 +64,26 @@ def read_wiring(path: Path) -> Iterator[tuple[str, str, list[str], list[str]]]:
                     for key, value in fields
                     if key == wanted
                 ]
-                for wanted in (1, 2, 3, 4)
+                for wanted in _WIRING
             )
             yield "".join(name), "".join(kind), bottoms, tops
+
+
+def write_weights(path: Path, weights: Weights) -> None:
+    """Write a caffemodel from arrays; as HDF5 if a protobuf cannot hold them."""
+    values = sum(blob.size for blobs in weights.values() for blob in blobs)
+    with whole_file(path) as stage:
+        (_to_hdf5 if values > BINARYPROTO_VALUES else _to_proto)(stage, weights)
+
+
+def sizes(blobs: Iterable[Any]) -> list[list[int]]:
+    """Shapes without their 1s, since old Caffe models pad every shape to four axes."""
+    return [[length for length in blob.shape if length != 1] for blob in blobs]
+
+
+def matrix(blob: NDArray[Any]) -> NDArray[Any]:
+    """A blob of rows, without the axes that an old Caffe model pads it with."""
+    return blob.reshape(-1, blob.shape[-1])
 
 
 def copy_with(
@@ -63,6 +97,28 @@ def copy_with(
             for index, values in blobs.items():
                 blob = weights[layer][index]
                 blob[...] = np.reshape(values, blob.shape)
+
+
+def _to_hdf5(path: Path, weights: Weights) -> None:
+    import h5py
+
+    with h5py.File(path, "w", locking=False) as model:
+        for name, blobs in weights.items():
+            for index, values in enumerate(blobs):
+                model[f"data/{name}/{index}"] = np.asarray(values, np.float32)
+
+
+def _to_proto(path: Path, weights: Weights) -> None:
+    net = caffe_pb2.NetParameter()
+    for name, blobs in weights.items():
+        layer = net.layer.add(name=name)
+        for values in blobs:
+            # Packed floats are written as bytes are, and this way none is boxed.
+            raw = BytesValue(value=np.asarray(values, "<f4").tobytes())
+            field = bytes([_FLOATS << 3 | 2]) + raw.SerializeToString()[1:]
+            blob = layer.blobs.add(shape={"dim": values.shape})
+            blob.MergeFromString(field if values.size else b"")
+    path.write_bytes(net.SerializeToString())
 
 
 def _from_hdf5(path: Path, file: memoryview) -> Weights:
