@@ -123,9 +123,7 @@ class OutputFolder:
 
     def __init__(self, path: Path, kind: Kind) -> None:
         self.path, self.kind = path, kind
-        self._holds: list[
-            ExitStack
-        ] = []  # For each `with`. The first has the lock.
+        self._holds: list[ExitStack] = []  # For each `with`. The first has the lock.
 
     def __enter__(self) -> "OutputFolder":
         with ExitStack() as hold:

@@ -69,6 +69,8 @@ def test_other_runtimes_give_the_same(photos, files, tmp_path, settings, format)
     )
     model.export(out)
     features = model.embed(files)
+    has_centers = "neck" not in settings and "centers" in model.tables
+    assert (out / "centers.npy").exists() == has_centers
     onnx.checker.check_model(out / "model.onnx", full_check=True)
     subprocess.run([sys.executable, "-c", ALONE, out, *files], check=True)
     found = np.load(out / "found.npz")
@@ -109,6 +111,12 @@ def test_it_carries_its_classes_threshold_and_centers(run_copy, photos, tmp_path
     np.testing.assert_equal(
         np.load(tmp_path / "out/centers.npy"), model.centers.vectors
     )
+    for file in (tmp_path / "out").iterdir():
+        for folder in (tmp_path, photos):
+            assert folder.name.encode() not in file.read_bytes(), file
+    run_cli("export", run_copy, tmp_path / "out", "--overwrite", "--threshold", 0.25)
+    about = json.loads((tmp_path / "out/model.json").read_text())
+    assert about["threshold"] == 0.25 and "far" not in about
 
 
 def test_vectors_and_constants_beside_the_file(tmp_path, monkeypatch):

@@ -3,11 +3,13 @@
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
 from samples import TINY, pattern, run_cli
 
 import caffe
 import centerloss
 from centerloss import Error, Model
+from centerloss.nets import weights
 
 IMAGES = np.stack([pattern(kind, 0)[:, :13] for kind in range(5)])
 INPUT = 'input: "x" input_dim: [9, 3, 16, 13]\n'
@@ -138,8 +140,8 @@ def test_each_layer_comes_in_and_goes_out(tmp_path, piece):
     close(model.embed(IMAGES), expected)
     close(in_onnx(model, tmp_path)[0], expected)
     if (deploy := tmp_path / "out/deploy.prototxt").exists():
-        weights = tmp_path / "out/model.caffemodel"
-        close(in_caffe(caffe.Net(deploy, caffe.TEST, weights=weights), "f"), expected)
+        stock = caffe.Net(deploy, caffe.TEST, weights=tmp_path / "out/model.caffemodel")
+        close(in_caffe(stock, "f"), expected)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +213,9 @@ def test_evaluating_and_fine_tuning(tmp_path, photos):
         ({"mean": [1, 2]}, "one for each channel"),
         ({"size": 20}, "InnerProduct-f are missing or of another size.*20x20"),
         ({"classes": ["a"]}, "has 0 classes"),
+        ({"scale": [1, 0, 1]}, "other than 0"),
+        ({"mean": "absent.binaryproto"}, "cannot read the mean image"),
+        ({"mean": np.ones((3, 20, 20))}, "pass --resize 20x20"),
     ],
 )
 def test_refusals(tmp_path, changes, message):
@@ -218,3 +223,132 @@ def test_refusals(tmp_path, changes, message):
     with pytest.raises(Error, match=message):
         centerloss.import_model(*files, **GIVEN | changes)
     assert not files[2].exists()
+
+
+@pytest.mark.parametrize("rgb", [False, True])
+def test_a_scale_for_each_channel(tmp_path, rgb):
+    files, net = write_net(tmp_path, INPUT + BODY)
+    options = ["--mean", "90,120,150", "--scale", "0.01,0.02,0.04", *["--rgb"] * rgb]
+    run_cli("import", *files, "--feature", "f", *options)
+    planes = IMAGES.transpose(0, 3, 1, 2)[:, :: 1 if rgb else -1]
+    mean, scale = np.reshape([[90, 120, 150], [0.01, 0.02, 0.04]], (2, 3, 1, 1))
+    expected = net.forward_all(x=(planes - mean) * scale)["f"]
+    close(Model(files[2]).embed(IMAGES), expected)
+    close(in_onnx(Model(files[2]), tmp_path)[0], expected)
+
+
+@pytest.mark.parametrize("mean", ["mean_value: 128", 'mean_file: "nets/mean.pb"'])
+@pytest.mark.parametrize(("size", "tolerance"), [((21, 16), 1e-4), ((64, 50), 0.01)])
+def test_caffe_resizes_and_then_crops(tmp_path, monkeypatch, mean, size, tolerance):
+    """Where there is resizing, pixels may differ by one level from OpenCV's."""
+    monkeypatch.chdir(tmp_path)
+    random, names = np.random.default_rng(0), ["0.png", "1.png", "2.png"]
+    for name in names:
+        pixels = random.integers(0, 256, (*size[::-1], 3), np.uint8)
+        Image.fromarray(pixels).save(name)
+    (tmp_path / "list").write_text("".join(f"{name} 0\n" for name in names))
+    (folder := tmp_path / "nets").mkdir()
+    image = caffe.io.array_to_blobproto(random.uniform(60, 200, (1, 3, 16, 21)))
+    (folder / "mean.pb").write_bytes(image.SerializeToString())
+    listed = 'source: "list" batch_size: 3 new_height: 16 new_width: 21'
+    settings = f"""transform_param {{ crop_size: 12 scale: 0.01 {mean} }}
+        image_data_param {{ {listed} }}"""
+    files, net = write_net(folder, layer("ImageData", "", "x y", settings) + BODY)
+    expected = net.forward()["f"]
+    monkeypatch.chdir(folder)  # From here, the mean is only beside the prototxt.
+    model = centerloss.import_model(*files, feature="f")
+    found = model.embed([tmp_path / name for name in names])
+    assert np.abs(found - expected).max() < tolerance * np.abs(expected).max()
+
+
+def test_a_crop_from_images_of_unknown_size(tmp_path):
+    files, net = write_net(tmp_path, INPUT.replace("16", "13") + BODY)
+    transform = "transform_param { crop_size: 13 } include { phase: TRAIN }"
+    files[0].write_text(layer("Data", "", "x y", transform) + BODY)
+    with pytest.raises(Error, match=r"crop_size of 13.*--resize"):
+        centerloss.import_model(*files, feature="f")
+    model = centerloss.import_model(*files, feature="f", resize=(13, 16))
+    middle = IMAGES[:, 1:14].transpose(0, 3, 1, 2)[:, ::-1]
+    expected = net.forward_all(x=middle.astype(np.float32))["f"]
+    close(model.embed(IMAGES) / 100, expected / 100)
+
+
+def test_batch_norm_uses_its_stored_statistics(tmp_path):
+    def text(stored):
+        settings = f"batch_norm_param {{ use_global_stats: {stored} }}"
+        return (
+            INPUT + CONV + layer("BatchNorm", "c", "c", settings) + linear("c", "f", 4)
+        )
+
+    files, net = write_net(tmp_path, text("true"))
+    files[0].write_text(text("false"))
+    model = centerloss.import_model(*files, **GIVEN)
+    close(model.embed(IMAGES), in_caffe(net, "f"))
+    net.params["BatchNorm-c"][2].data[...] = 0
+    net.save(files[1])
+    with pytest.raises(Error, match="no stored statistics"):
+        centerloss.import_model(*files, **GIVEN, overwrite=True)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_batch_size_in_the_layers(tmp_path, batch):
+    def text(first, point):
+        return (
+            INPUT.replace("9", str(batch))
+            + CONV
+            + layer("Flip", "c", "m")
+            + layer("Concat", "c m", "both", "concat_param { axis: 0 }")
+            + layer("Slice", "both", "a b", f"slice_param {{ axis: 0 {point} }}")
+            + layer("Eltwise", "a b", "e")
+            + layer("Reshape", "e", "f", f"reshape_param {{ shape {{ {first} }} }}")
+        )
+
+    files, net = write_net(tmp_path, text("dim: [0, -1]", ""))
+    files[0].write_text(text(f"dim: [{batch}, -1]", f"slice_point: {batch}"))
+    model, expected = centerloss.import_model(*files, **GIVEN), in_caffe(net, "f")
+    close(model.embed(IMAGES), expected)
+    close(model.embed(IMAGES[:2]), expected[:2])
+
+
+def test_a_net_that_mixes_its_images_is_refused(tmp_path):
+    mixing = layer("Softmax", "c", "f", "softmax_param { axis: 0 }")
+    files, _ = write_net(tmp_path, INPUT + CONV + mixing)
+    with pytest.raises(Error, match="other images in its batch"):
+        centerloss.import_model(*files, **GIVEN)
+    assert not files[2].exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (",\n;\n \n", [",", ";", " "]),
+        ('tench, Tinca tinca\r\na|\r\n"', ["tench, Tinca tinca", "a|", '"']),
+        ('a,,\n"b, ""c""",,\n,,\n007,,\n', ["a", 'b, "c"', "007"]),
+        ("\n a \r\rb\t\r  \rc\u2028d", ["a", "b", "c\u2028d"]),
+        ("class 1\nclass 3\nclass 2", ["class 1", "class 3", "class 2"]),
+        ("name\na\nb\nc", "4 names, starting with 'name'"),
+        ("a\nb\na", "'a' 2 times"),
+        ("a,2\nb,0\nc,1", "not in that order"),
+    ],
+)
+def test_class_names_as_they_are_written(tmp_path, text, expected):
+    head = linear("f", "s", 3) + layer("Softmax", "s", "p")
+    files, _ = write_net(tmp_path, INPUT + BODY + head)
+    (names := tmp_path / "names.txt").write_bytes(text.encode())
+    if isinstance(expected, str):
+        with pytest.raises(Error, match=expected):
+            centerloss.import_model(*files, **GIVEN, classes=names)
+    else:
+        model = centerloss.import_model(*files, **GIVEN, classes=names)
+        assert model.classes == expected
+
+
+@pytest.mark.parametrize("limit", [0, 10_000])
+def test_caffe_reads_weights_written_from_arrays(tmp_path, monkeypatch, limit):
+    """Past the limit they are written as HDF5."""
+    files, net = write_net(tmp_path, INPUT + CONV)
+    monkeypatch.setattr(weights, "BINARYPROTO_VALUES", limit)
+    doubled = [2 * blob.data for blob in net.params["Convolution-c"]]
+    weights.write_weights(files[1], {"Convolution-c": doubled})
+    net = caffe.Net(files[0], caffe.TEST, weights=files[1])
+    np.testing.assert_equal([b.data for b in net.params["Convolution-c"]], doubled)

@@ -3,10 +3,12 @@
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from centerloss.data import prepare
+from centerloss.errors import Error
 from centerloss.files import Kind, PathLike, replacing, write_json
 from centerloss.inference.model import Model
 from centerloss.interchange.export.caffe import write_caffe
@@ -25,17 +27,22 @@ KIND = Kind(
 
 
 def export(
-    model: Model, out: PathLike, overwrite: bool = False, onnx: bool = True
+    model: Model,
+    out: PathLike,
+    overwrite: bool = False,
+    onnx: bool = True,
+    *,
+    threshold: float | None = None,
 ) -> None:
-    run, calibration = model.run, model.calibration
+    """Write `model` into the folder `out`. `threshold` replaces the calibrated one."""
+    run = model.run
     description = {
         "feature": run.feature,
         "format": asdict(run.format),
         "mean": run.mean,
         "scale": run.scale,
         "similarity": SIMILARITY,
-        "threshold": None,
-        **(calibration.describe() if calibration else {}),
+        **_operating_point(model, threshold),
         "classes": model.classes,
     }
     inputs = [run.path, model.weights]
@@ -49,8 +56,20 @@ def export(
 
             write_onnx(model, shapes, description, stage / "model.onnx")
         write_caffe(model, shapes, stage)
-        if CENTERS in model.tables:
+        # Under --neck the centers belong to a blob that the export does not give.
+        if CENTERS in run.tables and run.tables[CENTERS].input == run.feature:
             np.save(stage / "centers.npy", model.centers.vectors)
         if not run.format.is_vector:
             shutil.copyfile(prepare.__file__, stage / "prepare.py")
         write_json(stage / MARKER, description)
+
+
+def _operating_point(model: Model, threshold: float | None) -> dict[str, Any]:
+    """Figures only: a calibration also names files of the machine that it ran on."""
+    if threshold is not None:
+        if not -1 <= threshold <= 1:
+            raise Error(f"the threshold is {threshold}; it must be from -1 to 1")
+        return {"threshold": threshold}
+    if (found := model.calibration) is None:
+        return {"threshold": None}
+    return {"threshold": found.threshold, "far": found.far, "tar": found.tar}

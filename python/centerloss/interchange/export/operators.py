@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from centerloss.interchange.export.graph import Graph
-from centerloss.nets.plain import Blobs
+from centerloss.nets.layers import Blobs
 
 
 class Unsupported(Exception):
