@@ -92,6 +92,55 @@ def gnt_record(character, pixels):
     return header + pixels.astype(np.uint8).tobytes()
 
 
+def write_detector(path):
+    """A stand-in with YuNet's outputs, which finds the red noses of `face_scene`."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    points = [38.3, 51.7, 73.5, 51.5, 56, 71.7, 41.5, 92.4, 70.7, 92.2]
+    fixed = {
+        "obj": [1],
+        "bbox": [1, 0, np.log(14), np.log(14)],
+        "kps": (np.array(points) - [48, 56] * 5) / 8,
+    }
+    nodes, outputs, arrays = [], [], {}
+    for stride in (8, 16, 32):
+        for kind, bias in ({"cls": [0]} | fixed).items():
+            name = f"{kind}_{stride}"
+            kernel = np.zeros((len(bias), 3, 8, 16), np.float32)
+            if name == "cls_8":  # Red less green, with a score of 0 at three quarters.
+                kernel[0, 2], kernel[0, 1], bias = 4 / 32640, -4 / 32640, [-3]
+            arrays |= {f"{name}w": kernel, f"{name}b": np.float32(bias)}
+            arrays[f"{name}s"] = np.int64([1, -1, len(bias)])
+            steps = {"strides": [stride] * 2, "pads": [0, 0, 0, 8]}
+            inputs = ["input", f"{name}w", f"{name}b"]
+            nodes += [
+                helper.make_node(
+                    "Conv", inputs, [f"{name}c"], kernel_shape=[8, 16], **steps
+                ),
+                helper.make_node(
+                    "Transpose", [f"{name}c"], [f"{name}t"], perm=[0, 2, 3, 1]
+                ),
+                helper.make_node("Reshape", [f"{name}t", f"{name}s"], [name]),
+            ]
+            shape = [1, (64 // stride) ** 2, len(bias)]
+            outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
+    image = helper.make_tensor_value_info("input", TensorProto.FLOAT, [1, 3, 64, 64])
+    weights = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    graph = helper.make_graph(nodes, "noses", [image], outputs, weights)
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)]), path)
+    return path
+
+
+def face_scene(*kinds, index=0):
+    """Face n is `pattern(kinds[n])` in grey, in the box (16 + 128n, 24, +112, +112)."""
+    scene = np.full((160, 144 + 128 * max(len(kinds) - 1, 0), 3), 128, np.uint8)
+    for place, kind in enumerate(kinds):
+        face = scene[24:136, 16 + 128 * place :][:, :112]
+        face[:] = pattern(kind, index)[..., :1].repeat(7, 0).repeat(7, 1)
+        face[56:64, 48:64] = (255, 0, 0)
+    return scene
+
+
 def contents(dataset):
     """The class name and pixels of each record, in order."""
     source = dataset.source()

@@ -13,11 +13,11 @@ from samples import encoded, pattern
 
 import centerloss
 from centerloss import Error
-from centerloss.data import prepare
 from centerloss.data.batches import read_batches, read_pixels
 from centerloss.data.images import ImageFormat
 from centerloss.data.opening import open_images
-from centerloss.data.prepare import ImageError
+from centerloss.preparation import prepare
+from centerloss.preparation.prepare import ImageError
 
 GREY = pattern(0, 0)[:12, :, 0]
 RAMP = np.tile(np.arange(0, 256, 17), (4, 1))

@@ -9,6 +9,12 @@ import centerloss
 from centerloss.cli import options
 from centerloss.cli.options import EXISTING, PATH, given
 
+detector = click.option(
+    "--detector",
+    type=EXISTING,
+    help="YuNet's ONNX file, for --fit face. [default: from Hugging Face]",
+)
+
 
 def reading(command: options.Command) -> options.Command:
     """Add the options that say how to read data."""
@@ -35,9 +41,11 @@ def reading(command: options.Command) -> options.Command:
 @click.option("--colour/--grey", "--color/--gray", "colour", default=None)
 @click.option(
     "--fit",
-    type=click.Choice(["stretch", "crop", "glyph"]),
-    help="Stretch to the size, crop the middle, or isolate one written character.",
+    type=click.Choice(["stretch", "crop", "glyph", "face"]),
+    help="Stretch to the size, crop the middle, isolate one written character, or find "
+    "and align one face. [default: stretch]",
 )
+@detector
 @click.option(
     "--like", type=EXISTING, help="Take a data set's or run's size and classes."
 )

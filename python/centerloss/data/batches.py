@@ -19,9 +19,9 @@ from numpy.typing import ArrayLike
 
 from centerloss.data.images import AnyImage, ImageFormat, Pixels
 from centerloss.data.index import Hashes, hash_pixels
-from centerloss.data.prepare import ImageError
 from centerloss.data.source import Rows, Source
 from centerloss.errors import Error
+from centerloss.preparation.prepare import ImageError
 
 _START_SECONDS = 0.2
 _BATCH_BYTES, _ENCODED_BYTES = 1 << 20, 16 << 20
@@ -96,7 +96,8 @@ def _groups(images: Iterator[AnyImage], size: int) -> Iterator[list[AnyImage]]:
 def _decode_all(
     groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int
 ) -> Iterator[_Decoded]:
-    alone = workers == 1 or multiprocessing.current_process().daemon
+    # OpenCV finds faces on threads of its own, which a fork would lose.
+    alone = workers == 1 or multiprocessing.current_process().daemon or format.detector
     began, decoding = time.perf_counter(), 0.0
     for group in groups:
         before = time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from centerloss.data import seen, survey
+from centerloss.data import faces, seen, survey
 from centerloss.data.batches import UnreadableImage
 from centerloss.data.dataset import KIND, Dataset, find_datasets, is_converted
 from centerloss.data.images import FITS, ImageFormat
@@ -29,6 +29,7 @@ def convert(
     size: int | tuple[int, int] | None = None,
     colour: bool | None = None,
     fit: str | None = None,
+    detector: PathLike | None = None,
     like: PathLike | ImageFormat | None = None,
     level1: bool = False,
     hold_out: float | None = None,
@@ -47,12 +48,14 @@ def convert(
     """Convert paths, `(images, labels)`, a DataFrame, or a dict of those by part.
 
     `size` is a side or (width, height); it, `colour` and `fit` follow the images
-    unless given. `like` names a data set or run whose image format and class list to
-    take. `level1` keeps the 3,755 characters of GB2312 level 1. `pattern` is a regular
-    expression whose group finds the class in a file's name, and `label_column` names a
-    list's column of classes. `same_classes` and `new_classes` say whether equal numbers
-    are one class in several sources, or here and in `like`. `relabel` is a CSV file of
-    corrected labels, such as an edited suspects.csv.
+    unless given. `detector` is a copy of YuNet, for the fit "face". `like` names a data
+    set or run whose image format and class list to take. `level1` keeps the 3,755
+    characters of GB2312 level 1.
+
+    `pattern` is a regular expression whose group finds the class in a file's name, and
+    `label_column` names a list's column of classes. `same_classes` and `new_classes`
+    say whether equal numbers are one class in several sources, or here and in `like`.
+    `relabel` is a CSV file of corrected labels, such as an edited suspects.csv.
 
     `out` becomes one data set, returned under the key "all". If the source is divided
     into parts, or a share is held out, `out` gets a folder for each part, and those
@@ -60,7 +63,7 @@ def convert(
     """
     out, inputs = Path(out), paths_in(source)
     check_output(out, KIND, overwrite, inputs)
-    wanted = _wanted_format(size, colour, fit)
+    wanted = _wanted_format(size, colour, fit, detector)
     if like is not None and wanted:
         raise Error("--like sets the size, colours and fit; give one or the other")
     if same_classes and new_classes:
@@ -71,7 +74,7 @@ def convert(
         raise Error("the seed must be 0 or more, and the workers 1 or more")
 
     reading = {"pattern": pattern, "label_column": label_column, "same_classes": same}
-    parts = dict(open_data(_absolute(source), root=_absolute(root), **reading))
+    parts = dict(open_data(_absolute(source), None, root=_absolute(root), **reading))
     first = next(iter(parts.values()))
     if same is None and classes and seen.shared_numbers(classes, first.classes):
         same = seen.compare_numberings(numbering, first.numbering()) is not False
@@ -141,7 +144,10 @@ def _absolute(data: Any) -> Any:
 
 
 def _wanted_format(
-    size: int | tuple[int, int] | None, colour: bool | None, fit: str | None
+    size: int | tuple[int, int] | None,
+    colour: bool | None,
+    fit: str | None,
+    detector: PathLike | None,
 ) -> dict[str, Any]:
     """The fields that the caller set, checked before anything is read."""
     wanted: dict[str, Any] = {}
@@ -152,10 +158,13 @@ def _wanted_format(
         wanted["width"], wanted["height"] = np.broadcast_to(sides, 2).tolist()
     if colour is not None:
         wanted["channels"] = 3 if colour else 1
-    if fit is not None:
-        if fit not in FITS:
+    if fit is not None or detector is not None:
+        if fit not in (*FITS, None):
             raise Error(f"fit is {fit!r}; it must be one of {', '.join(FITS)}")
-        wanted["fit"] = fit
+        fitted = faces.with_fit(ImageFormat(1, 1, 1), fit or "", detector)
+        wanted |= {"fit": fit, "detector": fitted.detector}
+        if fit == "face":
+            wanted = dict.fromkeys(("width", "height"), faces.SIDE) | wanted
     replace(ImageFormat(1, 1, 1), **wanted)
     return wanted
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from centerloss.data import prepare
 from centerloss.errors import Error
+from centerloss.preparation import prepare
 
 # Caffe's layout: channels, rows, columns, with colours in the order B, G, R.
 Pixels = NDArray[Any]
 
-FITS = ("stretch", "crop", "glyph")
+FITS = ("stretch", "crop", "glyph", "face")
 VECTOR = "vector"
 MAX_SIDE = 4096
 # HEIC is listed so that such photos are reported as unreadable, not passed over.
@@ -54,6 +54,7 @@ class ImageFormat:
     resize_height: int = 0
     resize_width: int = 0
     resample: str = "bilinear"  # Or Pillow's "bicubic", or "opencv" for cv::resize.
+    detector: str = field(default="", repr=False)  # For "face": an ONNX file in Base64.
 
     def __post_init__(self) -> None:
         if not (0 < self.height <= MAX_SIDE and 0 < self.width <= MAX_SIDE):
@@ -63,6 +64,8 @@ class ImageFormat:
             )
         if self.fit not in (*FITS, VECTOR):
             raise Error(f"fit is {self.fit!r}; it must be one of {', '.join(FITS)}")
+        if (self.fit == "face") != bool(self.detector):
+            raise Error("the fit 'face' and a detector go together")
         if (self.resize_height or self.resize_width) and not (
             self.height <= self.resize_height <= MAX_SIDE
             and self.width <= self.resize_width <= MAX_SIDE
@@ -122,6 +125,10 @@ class ImageFormat:
             return self._vector(image.values)
         elif image.format == self:
             pixels = image.values
+        elif self.fit == "face" and (
+            image.format is None or image.format.fit != "face"
+        ):
+            pixels = prepare.prepare(image.values, vars(self))
         else:
             pixels = prepare.resize(image.values, vars(self))
         return pixels.transpose(2, 0, 1)[::-1]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from centerloss.data import index, prepare, seen
+from centerloss.data import index, seen
 from centerloss.data.images import AnyImage, ImageFormat, Record, is_image
 from centerloss.data.readers import arrays, open_path, reader_of
 from centerloss.data.readers.memory import open_memory
@@ -21,6 +21,7 @@ from centerloss.data.readers.request import Request
 from centerloss.data.source import IN_MEMORY, PARTS, WHOLE, Parts, Source, merge
 from centerloss.errors import Error
 from centerloss.files import PathLike
+from centerloss.preparation import prepare
 from centerloss.report import log
 
 # A path or several, (images, labels[, cameras]), a DataFrame or a Source; or a mapping

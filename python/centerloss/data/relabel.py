@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,11 +27,13 @@ def relabelled(parts: Mapping[str, Source], path: Path) -> dict[str, Source]:
     for part, source in parts.items():
         names = [source.classes[n] if n >= 0 else n for n in source.labels.tolist()]
         for row, old in enumerate(names):
-            if (image := os.path.abspath(source.origin(row))) in wanted:
+            if (image := _key(source.origin(row))) in wanted:
                 names[row] = wanted[image][1]
                 changed += names[row] not in (old, "")
                 unused.pop(image, None)
         kept = np.array([name != "" for name in names])
+        if not kept.any():
+            raise Error(f"{path} leaves no image of {source.name} with a label")
         result[part] = source.labelled(names).select(kept, f"images dropped in {path}")
     for image, (line, _) in unused.items():
         raise Error(f"{path}, line {line}: the source has no image {image}")
@@ -66,10 +69,14 @@ def _read(path: Path, classes: set[str]) -> dict[str, tuple[int, str]]:
                 raise Error(f"{path}, line {number}: {label!r} could be any of {known}")
             if (label := known[0]) not in classes:
                 log.warning("%s, line %d: %r is a new class", path, number, label)
-        first, other = found.setdefault(os.path.abspath(image), (number, label))
+        first, other = found.setdefault(_key(image), (number, label))
         if other != label:
             raise Error(f"{path}: lines {first} and {number} give {image} two labels")
     return found
+
+
+def _key(image: str) -> str:
+    return unicodedata.normalize("NFC", os.path.abspath(image))
 
 
 def _loosely(name: str) -> int | str:

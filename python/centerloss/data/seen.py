@@ -67,7 +67,7 @@ class Seen:
             raise Error(f"{path} is damaged: {error}") from error
 
     def save(self, path: Path) -> None:
-        arrays = {k: v for k, v in vars(self).items() if v is not None}
+        arrays: Any = {k: v for k, v in vars(self).items() if v is not None}
         with whole_file(path) as stage, stage.open("wb") as file:
             np.savez(file, **arrays | {"numbering": sorted(self.numbering)})
 

@@ -142,6 +142,9 @@ class Source:
         if len(rows) == len(self):
             return self
         dropped = Counter({reason: len(self) - len(rows)} if reason else {})
+        return replace(self.take(rows), skipped=self.skipped + dropped)
+
+    def take(self, rows: Rows) -> "Source":
         return replace(
             self,
             labels=self.labels[rows],
@@ -149,7 +152,6 @@ class Source:
             read=lambda some: self.read(rows[some]),
             cameras=self.cameras[rows],
             is_file=self.is_file[rows],
-            skipped=self.skipped + dropped,
         )
 
     def hold_out(

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from centerloss.data import prepare
 from centerloss.data.images import ImageFormat, Record
 from centerloss.data.source import Source
 from centerloss.errors import Error
+from centerloss.preparation import prepare
 from centerloss.report import progress
 
 DEFAULT_MAX_SIDE = 128

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from centerloss.data.images import AnyImage
-from centerloss.data.prepare import ImageError
 from centerloss.data.readers.streams import DAMAGE
 from centerloss.data.source import Rows, Source, natural_order
 from centerloss.errors import Error
+from centerloss.preparation.prepare import ImageError
 
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _LITTER = {"__macosx", "@eadir", "desktop.ini", "thumbs.db", ".git", ".ds_store"}

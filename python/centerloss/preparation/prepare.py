@@ -1,4 +1,4 @@
-"""Images as a center loss model takes them. This file needs only NumPy and Pillow.
+"""Images as a center loss model takes them, by NumPy and Pillow, and OpenCV for faces.
 
     import prepare
     batch = prepare.load(["a.jpg", "b.png"])  # uint8 (N, rows, columns, RGB or grey)
@@ -15,21 +15,27 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+if TYPE_CHECKING or __package__:
+    from . import prepare_face
+elif Path(__file__).with_name("prepare_face.py").exists():
+    import prepare_face
+
 # A file, a file's bytes, a PIL image, or an array of (rows, columns[, RGB[A]]).
 Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 Format = Mapping[str, Any]  # As in model.json.
+Box = tuple[int, int, int, int]  # Left, top, right and bottom, in the upright image.
 
 MAX_JPEG_PIXELS = 500_000_000
 _OVERSHOOT = 0.25  # The share of its range by which a deep image may pass it.
 _ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "F")
-_WORKING_SIDE = 768
+_WORKING_SIDE, _FACES_SIDE = 768, 1280
 _GRID = 32  # Cells along the longer side in the estimate of the paper's brightness.
 _HAZE = 24  # In grey levels, at most.
 _LEAST_CONTRAST = 0.08
@@ -51,8 +57,7 @@ def load(
     description: str | os.PathLike[str] | None = None,
 ) -> NDArray[np.uint8]:
     """Prepare one image, or a list of them, for the model of `description`."""
-    path = Path(description or Path(__file__).with_name("model.json"))
-    format = json.loads(path.read_bytes())["format"]
+    format = read_format(description)
     one = isinstance(images, str | os.PathLike | bytes | Image.Image) or (
         isinstance(images, np.ndarray) and is_one_image(images)
     )
@@ -67,24 +72,57 @@ def load(
     return np.stack(prepared)
 
 
+def read_format(description: str | os.PathLike[str] | None = None) -> Format:
+    path = Path(description or Path(__file__).with_name("model.json"))
+    return dict(json.loads(path.read_bytes())["format"])
+
+
 def prepare(image: Picture, format: Format) -> NDArray[np.uint8]:
     """Decode `image`, turn it upright and fit it: uint8 (rows, columns, channels)."""
+    if format["fit"] == "face":
+        (_, pixels), *others = faces(image, format)
+        if others:
+            raise ImageError(f"it shows {len(others) + 1} faces, where one is needed")
+        return pixels
     glyph = format["fit"] == "glyph"
+    with _decoded(
+        image, format, _WORKING_SIDE if glyph else 2 * max(_resized(format))
+    ) as (picture, _):
+        return _fit(_isolate(picture, format["ink"]) if glyph else picture, format)
+
+
+def faces(image: Picture, format: Format) -> list[tuple[Box, NDArray[np.uint8]]]:
+    """The box and the aligned pixels of each face, from left to right."""
+    found = []
+    with _decoded(image, format, _FACES_SIDE) as (picture, shrunk):
+        pixels = np.asarray(picture.convert("RGB"))
+        for face in prepare_face.find_faces(pixels, format["detector"]):
+            left, top, right, bottom = (round(float(end) * shrunk) for end in face.box)
+            aligned = prepare_face.align(pixels, face, *_resized(format))
+            found.append(((left, top, right, bottom), resize(aligned, format)))
+    if not found:
+        raise ImageError("it shows no face")
+    return found
+
+
+@contextmanager
+def _decoded(
+    image: Picture, format: Format, side: int
+) -> Iterator[tuple[Image.Image, float]]:
+    """Upright, opaque and of 8 bits; and by what factor decoding has shrunk it."""
     if isinstance(image, np.ndarray):
         _check_shape(image)
-        if image.dtype != np.uint8:
-            image = _to_bytes(image, format)
-        if not glyph and image.shape[2:] != (4,):
-            return resize(image, format)
-        image = _from_array(image)
+        image = _from_array(
+            image if image.dtype == np.uint8 else _to_bytes(image, format)
+        )
     with _opened(image) as picture:
+        width = picture.width
         # JPEG decodes several times faster at a fraction of its size. The caller's own
         # picture must not change.
         if picture is not image and format.get("resample") != "opencv":
-            side = 2 * max(_resized(format))
-            picture.draft(None, (_WORKING_SIDE,) * 2 if glyph else (side, side))
-        plain = _flatten(_upright(picture), format)
-        return _fit(_isolate(plain, format["ink"]) if glyph else plain, format)
+            picture.draft(None, (side, side))
+        shrunk = width / picture.width
+        yield _flatten(_upright(picture), format), shrunk
 
 
 def resize(pixels: NDArray[np.uint8], format: Format) -> NDArray[np.uint8]:
@@ -261,7 +299,7 @@ def _resize_as_opencv(
         low, high = (values.take(i, axis, mode="clip") for i in (before, before + 1))
         shares = (places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
         values = low * (1 - shares) + high * shares
-    return (values + 0.5).astype(np.uint8)
+    return np.asarray(values + 0.5, np.uint8)
 
 
 def _isolate(image: Image.Image, ink: int) -> Image.Image:
