@@ -1,16 +1,24 @@
 import csv
+import errno
 import json
+import os
+import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
-from samples import TINY, pattern, run_cli, write_folders
+from samples import TINY, encoded, pattern, run_cli, write_folders
 from sklearn import metrics
 
 import centerloss
 from centerloss import Error, Model
-from centerloss.evaluation.evaluate import evaluate_into_run
+from centerloss.cli import commands
+from centerloss.evaluation.evaluate import evaluate_to_folder
+from centerloss.evaluation.features import evaluate_features
+from centerloss.evaluation.summary import evaluation_text
 
 
 def read_csv(path):
@@ -28,7 +36,7 @@ def test_trained_and_new_classes_are_scored_apart(run_copy, tmp_path):
     result, model = json.loads((out / "evaluation.json").read_text()), Model(run_copy)
     assert {path.stem for path in out.glob("*.png")} >= {
         *("features-trained", "features-new", "mistakes-trained"),
-        *("roc", "confused", "similarities"),
+        *("roc", "confused", "confusion", "similarities", "false-accepts"),
     }
     files = sorted(mixed.glob("c[145]/*"))
     predicted = [ranked[0].name for ranked in model.predict(files)]
@@ -36,6 +44,12 @@ def test_trained_and_new_classes_are_scored_apart(run_copy, tmp_path):
     trained = result["trained"]
     assert trained["softmax"]["top1"] == pytest.approx(accuracy)
     assert {"true": "c4", "predicted": "c1", "count": 1} in trained["most_confused"]
+    assert trained["confusion"]["c4"]["c1"] == 1 and trained["recall"]["c4"] < 1
+    assert "lowest recall" in printed and "balanced accuracy" in printed
+    known = [ranked[0].distance for ranked in model.predict(files)]
+    new = [ranked[0].distance for ranked in model.predict(sorted(mixed.glob("c2?/*")))]
+    area = metrics.roc_auc_score(np.arange(60) >= 30, known + new)
+    assert trained["unknown"]["auroc"] == pytest.approx(area) and "AUROC" in printed
     assert trained["held_out"] and trained["left_out"] == {"unreadable images": 1}
     assert trained["computed_on"]["weights_digest"] == model.digest
 
@@ -95,9 +109,115 @@ def test_lists_match_by_number_only_if_they_are_of_the_same_classes(photos, tmp_
 
     centerloss.convert(listed("known/train"), tmp_path / "data")
     model = centerloss.train(tmp_path / "data", tmp_path / "run", **TINY)
-    assert list(centerloss.evaluate(model, listed("known/test"))) == ["trained"]
-    assert list(centerloss.evaluate(model, listed("new"))) == ["new"]
-    assert "trained" in centerloss.evaluate(model, listed("new"), same_classes=True)
+    assert list(centerloss.evaluate(model, listed("known/train"))) == ["trained"]
+    for action in centerloss.evaluate, centerloss.calibrate:
+        for folder in "known/test", "new":
+            with pytest.raises(Error, match=r"--same-classes.*--new-classes"):
+                action(model, listed(folder))
+    told = centerloss.evaluate(model, listed("known/test"), same_classes=True)
+    assert told["trained"]["softmax"]["top1"] > 0.8
+    assert list(centerloss.evaluate(model, listed("new"), new_classes=True)) == ["new"]
+    in_memory = np.array([pattern(kind, 99) for kind in range(7)]), np.arange(7)
+    assert centerloss.evaluate(model, in_memory)["trained"]["softmax"]["top1"] > 0.8
+
+
+def held_out(model, data):
+    return centerloss.evaluate(model, data)["trained"]["held_out"]
+
+
+def test_the_record_of_what_was_seen_follows_the_weights(run_copy, photos, tmp_path):
+    test = photos / "known/test"
+    other = centerloss.train(
+        centerloss.convert(test, tmp_path / "d")["all"], tmp_path / "other", **TINY
+    )
+    assert held_out(Model(run_copy, weights=other.weights), test) is False
+    loose = shutil.copy(other.weights, tmp_path / "loose.caffemodel")
+    assert held_out(Model(run_copy, weights=loose), test) is None
+    own = shutil.copy(run_copy / "model.caffemodel", tmp_path / "own.caffemodel")
+    assert held_out(Model(run_copy, weights=own), test) is True
+
+    edited = Model(run_copy)
+    assert edited.net and held_out(edited, test) is True
+    edited.net.params["classifier"][1].data[0] += 0.01
+    assert (
+        held_out(edited, test)
+        is held_out(pickle.loads(pickle.dumps(edited)), test)
+        is None
+    )
+    second = shutil.copytree(run_copy, tmp_path / "second")
+    edited.save(second / "model.caffemodel")
+    assert held_out(second, test) is None
+
+    Model(run_copy, weights=other.weights).save(overwrite=True)
+    assert held_out(run_copy, test) is False
+    fresh = write_folders(tmp_path / "fresh", range(7), range(60, 62))
+    assert held_out(run_copy, fresh) is True
+
+
+def test_images_that_centers_were_computed_from_are_not_held_out(run_copy, photos):
+    model, test = Model(run_copy), photos / "known/test"
+    model.centers = model.compute_centers(photos / "known/train")
+    assert held_out(model, test) is True
+    model.centers = model.compute_centers(test)
+    model.save()
+    assert held_out(model, test) is held_out(run_copy, test) is False
+
+
+def test_pairs_of_unknown_people_are_not_called_held_out(trained, tmp_path):
+    kinds = [kind for pair in range(40) for kind in (pair % 7, (pair + pair % 2) % 7)]
+    images = [encoded(pattern(kind, 100 + i)) for i, kind in enumerate(kinds)]
+    (tmp_path / "p.bin").write_bytes(pickle.dumps((images, [True, False] * 20)))
+    result = centerloss.evaluate(trained, tmp_path / "p.bin")
+    assert result["pairs"]["held_out"] is None
+    assert result["pairs"]["trained_on"] == {"images": 0, "classes": None}
+    assert "not known to be held out" in evaluation_text(result)
+
+
+def test_a_read_only_run_still_prints_its_figures(trained, data, monkeypatch, caplog):
+    mkdir = os.mkdir
+
+    def refuse(path, *arguments):  # Permissions would not stop root.
+        if Path(path).is_relative_to(trained):
+            raise OSError(errno.EROFS, "Read-only file system")
+        mkdir(path, *arguments)
+
+    monkeypatch.setattr(os, "mkdir", refuse)
+    result = CliRunner().invoke(commands, ["evaluate", str(trained), str(data)])
+    assert result.exit_code == 0 and "accuracy" in result.output
+    assert "See" not in result.output and "--out" in caplog.text
+
+
+def test_ready_features_get_the_figures_that_evaluate_gives(trained, photos):
+    model, files = Model(trained), sorted(photos.glob("new/*/*"))
+    features, labels = model.embed(files), [file.parent.name for file in files]
+    for options, given in (
+        ({}, {}),
+        ({"gallery": photos / "new"}, {"gallery": (features, labels)}),
+    ):
+        ((kind, expected),) = centerloss.evaluate(
+            model, photos / "new", **options
+        ).items()
+        found = evaluate_features(features, labels, **given)[kind]
+        assert found["held_out"] is None and len(found) > 10
+        for key in found.keys() - {"held_out"}:
+            assert found[key] == expected[key], key
+    cameras = np.arange(48) % 2
+    alone = evaluate_features(features.tolist(), labels, cameras)["retrieval"]
+    assert alone["cameras"] == 2 and alone["map"] != found["map"]
+    for message, arguments, gallery in (
+        (
+            "row 3 .* NaN",
+            (np.where(np.arange(48)[:, None] == 3, np.nan, features), labels),
+            None,
+        ),
+        ("one for each", (features, labels[1:]), None),
+        ("two classes", (features, range(48)), None),
+        ("wide", (features, labels), (features[:, 1:], labels)),
+        ("cameras for both", (features, labels, cameras), (features, labels)),
+        ("junk", (features, np.arange(48) // 8 - 1, cameras), None),
+    ):
+        with pytest.raises(Error, match=message):
+            evaluate_features(*arguments, gallery=gallery)
 
 
 def test_a_result_is_replaced_only_by_the_same_result(run_copy, tmp_path, monkeypatch):
@@ -107,12 +227,12 @@ def test_a_result_is_replaced_only_by_the_same_result(run_copy, tmp_path, monkey
         write_folders(tmp_path / str(first) / "test", [0, 1], range(first, first + 3))
         for first in (30, 40)
     )
-    out = evaluate_into_run(model, one)[1]
+    out = evaluate_to_folder(model, one)[1]
     (out / "notes.txt").write_text("mine")
-    assert evaluate_into_run(model, two)[1].name == "evaluation-test-2"
-    assert evaluate_into_run(model, one)[1] == out == run_copy / "evaluation-test"
+    assert evaluate_to_folder(model, two)[1].name == "evaluation-test-2"
+    assert evaluate_to_folder(model, one)[1] == out == run_copy / "evaluation-test"
     model.centers = model.compute_centers(one)
-    assert evaluate_into_run(model, one)[1].name == "evaluation-test-3"
+    assert evaluate_to_folder(model, one)[1].name == "evaluation-test-3"
     with pytest.raises(Error, match="--overwrite"):
         centerloss.evaluate(model, two, out)
     centerloss.evaluate(model, two, out, overwrite=True)
@@ -160,6 +280,7 @@ def test_without_cameras_a_query_does_not_find_itself(trained, photos):
     folder = photos / "new"
     result = centerloss.evaluate(trained, folder, gallery=folder)["retrieval"]
     assert result["rank1"] == centerloss.evaluate(trained, folder)["new"]["rank1"]
+    assert "own camera count too" in evaluation_text({"retrieval": result})
 
 
 def test_pairs_of_trained_people_are_left_out(trained, photos, tmp_path):

@@ -1,4 +1,8 @@
+import json
 import shutil
+import tarfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,30 +49,156 @@ def test_the_rate_of_accepted_strangers_holds_for_any_gallery(calibrated, size, 
     )
 
 
-def test_calibration_refuses_too_little_data_and_trained_classes(run_copy, photos):
+def test_calibration_refuses_trained_classes_and_a_single_one(run_copy, photos):
     model, image = Model(run_copy), pattern(0, 0)
     with pytest.raises(Error, match="centerloss calibrate"):
         model.verify(image, image)
-    with pytest.raises(Error, match="was trained on"):
+    with pytest.raises(Error, match=r"was trained on.*--keep"):
         centerloss.calibrate(model, photos / "known")
-    with pytest.raises(Error, match=r"too small.*--far 0\.2 "):
-        centerloss.calibrate(model, photos / "new")
     with pytest.raises(Error, match="too small"):
         centerloss.calibrate(model, people([50], range(9)), 1)
     centerloss.calibrate(model, photos / "new", 0.2)
     assert centerloss.evaluate(model, photos / "new")["new"]["calibrated"] == {
         "threshold": model.calibration.threshold,
         "asked_far": 0.2,
-        "far": pytest.approx(0.2, abs=0.002),
+        "far": pytest.approx(0.2 - 2 / 15, abs=0.002),  # Less its uncertainty.
         "tar": model.calibration.tar,
         "calibration_images": 48,
     }
+    own = centerloss.evaluate(model, photos / "new", threshold=-1)["new"]["calibrated"]
+    assert own == {"threshold": -1, "far": 1, "tar": 1}
     with pytest.raises(Error, match="--overwrite"):
         centerloss.calibrate(model, people(range(50, 60), range(2)), 0.2)
+
+
+def test_twenty_people_give_their_strictest_threshold(run_copy, caplog):
+    model, (images, names) = Model(run_copy), people(range(100, 120), range(5))
+    found = centerloss.calibrate(model, (images, names))
+    impostors = cosine_similarity(model.embed(images))[names[:, None] != names]
+    assert found.threshold == pytest.approx(impostors.max(), abs=1e-4)
+    assert found.threshold >= impostors.max() - 1e-6 and found.far == 2 / 190
+    scores = centerloss.evaluate(model, (images, names), fars=[0.1, 0.01])["new"]
+    assert [p["tar"] is None for p in scores["tar_at_far"]] == [False, True]
+    assert scores["no_false_accept"]["tar"] == found.tar
+
     gallery = Gallery(model)
-    gallery.enrol(photos / "new")
-    with pytest.raises(Error, match="too small"):
-        gallery.predict(image)
+    gallery.enrol(*people(range(200, 204), range(3)))
+    assert {r[0].name for r in gallery.predict(images)} == {UNKNOWN}
+    assert gallery.promised_far() == 0.1 and gallery.threshold() >= found.threshold
+    assert "rate of 0.011" in caplog.text and "rate of 0.1." in caplog.text
+    assert "--far" not in caplog.text
+
+
+def test_a_gallery_with_no_threshold_asks_for_one(trained, photos, tmp_path):
+    image, staff = photos / "new/c10/c10_0001.png", tmp_path / "staff"
+    refusal = run_cli("predict", trained, image, "--gallery", photos / "new", status=1)
+    assert all(way in refusal.stderr for way in ("calibrate", "--threshold", "--far 1"))
+    printed = run_cli("enrol", trained, staff, photos / "new", "--threshold", 1).stdout
+    assert "48 images of 6 classes" in printed
+    gallery = Gallery.open(staff, Model(trained))
+    limits = {}, {"far": 1}, {"threshold": 0.5}
+    names = [gallery.predict(image, **limit)[0][0].name for limit in limits]
+    assert names == [UNKNOWN, "c10", "c10"]
+    for limit in {"far": 1, "threshold": 0}, {"threshold": 2}:
+        with pytest.raises(Error, match="threshold"):
+            gallery.predict(image, **limit)
+
+
+def test_ready_features_are_enrolled_and_searched_as_images_are(calibrated, tmp_path):
+    images, names = people(range(200, 210), range(3))
+    queries = people(range(205, 215), [7])[0]
+    by_images, by_features, bare = Gallery(calibrated), Gallery(calibrated), Gallery()
+    by_images.enrol(images, names)
+    for gallery in by_features, bare:
+        assert gallery.enrol_features(calibrated.embed(images), names) == 30
+    bare.save(tmp_path / "bare")
+    bare, features = Gallery.open(tmp_path / "bare"), calibrated.embed(queries)
+
+    def answers(found):
+        return [[(p.name, p.similarity) for p in ranked] for ranked in found]
+
+    expected = answers(by_images.predict(queries, 2, far=0.1))
+    assert answers(by_features.search(features, 2, far=0.1)) == expected
+    limit = by_images.threshold(0.1)
+    assert answers(bare.search(features, 2, threshold=limit)) == expected
+    assert bare.enrol_features(features[-2:], "newcomer") == 2
+    for message, action in (
+        ("--threshold", lambda: bare.search(features)),
+        ("wide", lambda: bare.search(features[:, 1:], far=1)),
+        ("wide", lambda: bare.enrol_features(features[:, 1:], "x")),
+        ("no model", lambda: bare.enrol(images)),
+        ("no known model", lambda: Gallery.open(tmp_path / "bare", calibrated)),
+    ):
+        with pytest.raises(Error, match=message):
+            action()
+
+
+@pytest.mark.parametrize("score", [None, "probability", "similarity"])
+def test_a_classifier_keeps_the_share_of_its_own_classes(run_copy, photos, score):
+    def own(indices):
+        images, names = people(range(7), indices)
+        return images, np.char.replace(names, "p", "c")
+
+    def named(images, **options):
+        return np.mean([r[0].name != UNKNOWN for r in model.predict(images, **options)])
+
+    model, fresh = Model(run_copy), own(range(300, 450))[0]
+    strangers = people(range(500, 700), [0])[0]
+    assert named(strangers) == 1
+    with pytest.raises(Error, match="calibrate RUN DATA --keep"):
+        named(strangers, keep=0.9)
+    with pytest.raises(Error, match="0 held-out images"):
+        centerloss.calibrate(model, photos / "known/train", keep=0.9)
+    found = centerloss.calibrate(model, own(range(100, 250)), keep=0.9, score=score)
+    assert found.score == (score or "distance")
+    assert named(fresh) == pytest.approx(0.9, abs=0.035) and named(strangers) < 0.5
+    assert named(fresh, keep=0.5) == pytest.approx(0.5, abs=0.06)
+    assert named(fresh, threshold=found.threshold) == named(fresh)
+    assert named(strangers, keep=1) == 1
+    model.centers = model.compute_centers(photos / "known")
+    assert model.rejection is None
+
+
+def test_the_commands_let_a_classifier_say_unknown(run_copy, photos):
+    printed = run_cli("calibrate", run_copy, photos / "known", "--keep", 0.9).stdout
+    assert printed.startswith("Unknown at a distance of") and "keeps 90%" in printed
+    lines = run_cli("predict", run_copy, photos / "new").stdout.splitlines()
+    assert np.mean([line.split("\t")[1] == UNKNOWN for line in lines]) > 0.5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda run: run["format"].update(fit="crop"),
+        lambda run: run["format"].update(white=4095),
+        lambda run: run.update(feature="pool3"),
+        None,
+    ],
+)
+def test_any_change_to_the_features_retires_thresholds(calibrated, tmp_path, change):
+    run = shutil.copytree(calibrated.run.path, tmp_path / "run")
+    Gallery(Model(run)).save(tmp_path / "staff")
+    assert Model(run).calibration and Gallery.open(tmp_path / "staff", Model(run))
+    if change:
+        change(stored := json.loads((run / "run.json").read_text()))
+        (run / "run.json").write_text(json.dumps(stored))
+    else:  # A layer with no weights.
+        text = (run / "deploy.prototxt").read_text()
+        (run / "deploy.prototxt").write_text(text.replace("pool: MAX", "pool: AVE"))
+    assert Model(run).calibration is None
+    with pytest.raises(Error, match="enrol the images again"):
+        Gallery.open(tmp_path / "staff", Model(run))
+
+
+def test_a_version2_threshold_and_gallery_open_with_their_own_run(tmp_path):
+    with tarfile.open(Path(__file__).with_name("version2_gallery.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    model = Model(tmp_path / "run")
+    assert model.calibration.threshold == pytest.approx(0.728004)
+    gallery = Gallery.open(tmp_path / "staff", model)
+    assert gallery.predict(pattern(201, 0), far=0.1)[0][0].name == "p201"
+    replace(model.run, made_in=3).save()  # As if it had been imported again.
+    assert Model(tmp_path / "run").calibration is None
 
 
 def test_a_gallery_grows_to_what_enrolling_at_once_gives(trained, photos, tmp_path):

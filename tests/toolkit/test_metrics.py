@@ -2,15 +2,23 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import special
-from sklearn import metrics, neighbors
+from scipy import optimize, special
+from sklearn import covariance, metrics, neighbors
 
 from centerloss import Centers, Error
-from centerloss.metrics import arrays, classification, retrieval, tables, verification
+from centerloss.metrics import (
+    arrays,
+    classification,
+    identification,
+    retrieval,
+    tables,
+    verification,
+)
 from centerloss.metrics.centers import class_means, scatter
-from centerloss.metrics.identification import open_set
-from centerloss.metrics.retrieval import Part, retrieve
+from centerloss.metrics.identification import open_set, threshold_keeping, told_apart
+from centerloss.metrics.retrieval import Part, leave_one_out, retrieve
 from centerloss.metrics.tables import ClassTable
+from centerloss.metrics.whitening import whitening
 
 
 def peak_bytes(action):
@@ -38,13 +46,13 @@ def test_a_search_in_blocks_equals_a_whole_softmax(monkeypatch, cosine, at_once,
     features, vectors = 30 * clusters(0)[0], clusters(1, rows=40)[0]
     bias = np.linspace(-9, 9, 40, dtype=np.float32)
     if cosine:
-        table = ClassTable(vectors, cosine=True, scale=30)
+        table = ClassTable(vectors, "cosine", scale=30)
         scores = 30 * metrics.pairwise.cosine_similarity(
             features.astype(float), vectors
         )
     else:
         table, scores = (
-            ClassTable(vectors, bias),
+            ClassTable(vectors, "dot", bias),
             features.astype(float) @ vectors.T + bias,
         )
     found = table.search(features, top, softmax=True)
@@ -56,12 +64,31 @@ def test_a_search_in_blocks_equals_a_whole_softmax(monkeypatch, cosine, at_once,
     np.testing.assert_equal(second, np.argsort(-scores, axis=1)[:, 1])
 
 
+@pytest.mark.parametrize(("at_once", "offset"), [(4096, 0), (7, 0), (7, 3000)])
+def test_the_nearest_center_by_distance_is_scikit_learns(monkeypatch, at_once, offset):
+    monkeypatch.setattr(tables, "CLASSES_AT_ONCE", at_once)
+    features, centers = (clusters(0, n, offset=offset)[0] for n in (400, 40))
+    centers[3] = 0  # It has not started.
+    distances = metrics.pairwise_distances(
+        features.astype(float), centers.astype(float)
+    )
+    distances[:, 3] = np.inf
+    table = ClassTable(centers, "distance")
+    found = table.search(features, 40)
+    np.testing.assert_allclose(-found.scores, np.sort(distances), rtol=1e-3)
+    np.testing.assert_equal(found.rows[:, 0], distances.argmin(axis=1))
+    assert (found.rows[:, -1] == -1).all()
+    if not offset:  # As an export computes it.
+        best = (features @ centers.T + table.bias).argmax(axis=1)
+        np.testing.assert_equal(best, distances.argmin(axis=1))
+
+
 def test_a_search_copies_neither_the_table_nor_keeps_all_scores():
     # One byte in, as a table that is mapped from a caffemodel may be.
     vectors = np.ndarray((200_000, 32), np.float32, np.zeros(25_600_001, np.uint8), 1)
     vectors[:] = np.random.default_rng(0).random(vectors.shape, np.float32) - 0.5
     features, found = vectors[-100:].copy(), []
-    table = ClassTable(vectors, cosine=True)
+    table = ClassTable(vectors, "cosine")
     peak = peak_bytes(lambda: found.append(table.search(features, 5, softmax=True)))
     assert found[0].rows[:, 0].tolist() == list(range(199_900, 200_000))
     assert peak < vectors.nbytes / 3
@@ -75,9 +102,20 @@ def test_accuracy_and_confusions_agree_with_scikit_learn():
         assert classification.accuracy(chosen, labels)[f"top{k}"] == pytest.approx(
             expected
         )
-    matrix = metrics.confusion_matrix(labels, scores.argmax(axis=1))
+    predicted, names = scores.argmax(axis=1), range(12)
+    matrix = metrics.confusion_matrix(labels, predicted)
+    counts = classification.confusion(chosen[:, 0], labels, names)
+    assert [[counts[i].get(j, 0) for j in names] for i in names] == matrix.tolist()
+    uneven = slice(50)
+    assert classification.accuracy(chosen[uneven], labels[uneven])[
+        "balanced"
+    ] == pytest.approx(
+        metrics.balanced_accuracy_score(labels[uneven], predicted[uneven])
+    )
+    recalls = metrics.recall_score(labels, predicted, average=None)
+    assert classification.recalls(predicted, labels, names) == dict(enumerate(recalls))
     np.fill_diagonal(matrix, 0)
-    worst = classification.most_confused(chosen[:, 0], labels, range(12), 5)
+    worst = classification.most_confused(counts, 5)
     assert [p["count"] for p in worst] == sorted(matrix.ravel())[:-6:-1]
     assert all(matrix[p["true"], p["predicted"]] == p["count"] for p in worst)
 
@@ -85,7 +123,8 @@ def test_accuracy_and_confusions_agree_with_scikit_learn():
 def test_equal_scores_do_not_all_count_as_right(monkeypatch):
     monkeypatch.setattr(tables, "CLASSES_AT_ONCE", 3)
     chosen = ClassTable(np.eye(10)).search(np.zeros((10, 10)), 5).rows
-    assert classification.accuracy(chosen, np.arange(10)) == {"top1": 0.1, "top5": 0.5}
+    found = classification.accuracy(chosen, np.arange(10))
+    assert found == {"top1": 0.1, "top5": 0.5, "balanced": 0.1}
 
 
 @pytest.mark.parametrize(("block", "offset"), [(1024, 0), (7, 0), (100, 1000)])
@@ -104,12 +143,16 @@ def test_all_pairs_agrees_with_scikit_learn(monkeypatch, block, offset):
     monkeypatch.setattr(arrays, "BLOCK", block)
     features, labels = clusters(1, offset=offset)
     result = verification.all_pairs(features, labels)
-    rank1, roc = result.rank1, result.roc
-    search = neighbors.NearestNeighbors(n_neighbors=1, metric="cosine")
-    nearest = search.fit(features.astype(float)).kneighbors()[1][:, 0]
-    assert rank1 == pytest.approx(np.mean(labels[nearest] == labels), abs=0.003)
-    found = np.where(result.right, result.same.row, result.different.row)
-    assert np.mean(found == nearest) > 0.99
+    roc, cosines = (
+        result.roc,
+        metrics.pairwise.cosine_similarity(features.astype(float)),
+    )
+    later = np.where(labels[:, None] < labels, cosines, -np.inf).max(axis=1)
+    np.testing.assert_allclose(result.similarity, later, atol=1e-6)
+    rows = np.flatnonzero(result.impostor >= 0)
+    np.testing.assert_allclose(
+        cosines[rows, result.impostor[rows]], later[rows], 0, 1e-6
+    )
     upper = np.triu_indices(len(labels), 1)
     similarity = metrics.pairwise.cosine_similarity(features.astype(float))[upper]
     same = (labels[:, None] == labels)[upper]
@@ -122,6 +165,8 @@ def test_all_pairs_agrees_with_scikit_learn(monkeypatch, block, offset):
     assert summary["auc"] == pytest.approx(
         metrics.roc_auc_score(same, similarity), abs=1e-5
     )
+    eer = optimize.brentq(lambda x: 1 - x - np.interp(x, far, tar), 0, 1)
+    assert summary["eer"] == pytest.approx(eer, abs=1e-4)
     for point in summary["tar_at_far"]:
         assert point["tar"] == pytest.approx(tar[far <= point["far"]].max(), abs=5e-4)
         accepted = similarity[~same] >= point["threshold"]
@@ -135,7 +180,61 @@ def test_all_pairs_agrees_with_scikit_learn(monkeypatch, block, offset):
 
 def test_a_class_of_one_image_is_no_probe():
     features = np.array([[1, 0], [1, 0.1], [0, 1]], np.float32)
-    assert verification.all_pairs(features, np.array([0, 0, 1])).rank1 == 1
+    assert leave_one_out(features, np.array([0, 0, 1])).summary()["rank1"] == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_recall_and_map_at_r_are_pytorch_metric_learnings(monkeypatch, seed):
+    torch = pytest.importorskip("torch")
+    from pytorch_metric_learning.distances import CosineSimilarity
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.utils.inference import CustomKNN
+
+    monkeypatch.setattr(retrieval, "_SAMPLED", 64)
+    random = np.random.default_rng(seed)
+    classes, width = random.integers(3, 200), random.choice([3, 16, 128])
+    labels = random.zipf(1.3, 900) % classes  # Uneven, and some are alone.
+    features = random.normal(size=(classes, width))[labels]
+    features = (features + random.normal(0, width**0.3, (900, width))).astype("f4")
+    names = "mean_average_precision_at_r", "precision_at_1", "mean_average_precision"
+    theirs = AccuracyCalculator(names, knn_func=CustomKNN(CosineSimilarity()))
+    x, y = torch.tensor(features, dtype=torch.float64), torch.tensor(labels)
+
+    expected, ours = (
+        theirs.get_accuracy(x, y),
+        leave_one_out(features, labels).summary(),
+    )
+    assert ours["map_at_r"] == pytest.approx(expected[names[0]], abs=1e-5)
+    assert ours["rank1"] == pytest.approx(expected[names[1]])
+    search = neighbors.NearestNeighbors(n_neighbors=8, metric="cosine")
+    right = labels[search.fit(x).kneighbors()[1]] == labels[:, None]
+    right = right[np.bincount(labels)[labels] > 1]
+    assert ours["recall_at"] == {
+        str(k): pytest.approx(right[:, :k].any(axis=1).mean()) for k in (1, 2, 4, 8)
+    }
+
+    whole = Part(features, labels, np.full(900, -1))
+    parts = (Part(*(v[s] for v in whole)) for s in (slice(200), slice(200, None)))
+    ours = retrieve(*parts).summary()
+    expected = theirs.get_accuracy(x[:200], y[:200], x[200:], y[200:])
+    assert [ours["map_at_r"], ours["rank1"], ours["map"]] == pytest.approx(
+        [expected[name] for name in names], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(("width", "offset"), [(2, 0), (64, 3000)])
+def test_features_too_close_for_float32_are_no_ties(width, offset):
+    features, labels = clusters(3, 3000, 10, width, offset)
+    if width == 2:
+        features[:, 1] /= 100
+    units = features / np.linalg.norm(features.astype(float), axis=1, keepdims=True)
+    search = neighbors.NearestNeighbors(n_neighbors=1).fit(units - units.mean(axis=0))
+    nearest = search.kneighbors()[1][:, 0]
+    result = leave_one_out(features, labels)
+    np.testing.assert_equal(result.first_match == 1, labels[nearest] == labels)
+    np.testing.assert_equal(
+        labels[result.nearest[:, 0]] == labels, result.first_match == 1
+    )
 
 
 def test_all_pairs_keeps_no_table_of_pairs(monkeypatch):
@@ -199,7 +298,8 @@ def test_equal_features_retrieve_nothing_by_luck_of_order():
         retrieve(*[gallery._replace(cameras=np.zeros(4, int))] * 2)
 
 
-def test_open_set_identification_by_hand():
+def test_open_set_identification_by_hand(monkeypatch):
+    monkeypatch.setattr(identification, "lowest_stranger_rate", lambda _: 0.25)
     # Classes 0 and 2 are enrolled at 0 and 90 degrees, and class 1 is the strangers.
     degrees = [0, 5, 25, 80, 10, 20, 30, 40, 90, 105]
     labels = np.array([0, 0, 0, 0, 1, 1, 1, 1, 2, 2])
@@ -225,3 +325,37 @@ def test_centers_carry_over_by_name_and_unstarted_ones_never_win():
     for classes, vectors in (("ab", [[1]]), ("aa", [[1], [2]]), ("a", [[np.nan]])):
         with pytest.raises(Error):
             Centers(classes, vectors)
+
+
+def test_known_and_unknown_scores_are_told_apart_as_scikit_learn_does():
+    random = np.random.default_rng(0)
+    known, unknown = (random.normal(m, 1, n).round(1) for m, n in ((1, 333), (0, 200)))
+    truth, scores = np.arange(533) < 333, np.hstack([known, unknown])
+    far, tar, _ = metrics.roc_curve(truth, scores, drop_intermediate=False)
+    assert told_apart(known, unknown) == pytest.approx(
+        {
+            "auroc": metrics.roc_auc_score(truth, scores),
+            "false_accepts": far[tar >= 0.95].min(),
+        }
+    )
+
+
+@pytest.mark.parametrize("count", [19, 30, 200])
+def test_a_threshold_keeps_the_share_even_from_few_scores(count):
+    samples = np.random.default_rng(0).random((3000, count))
+    kept = np.mean([1 - threshold_keeping(sample, 0.95) for sample in samples])
+    assert 0.948 < kept < 0.95 + 1 / count
+
+
+def test_whitening_inverts_the_ledoit_wolf_covariance(monkeypatch):
+    monkeypatch.setattr(arrays, "BLOCK", 64)
+    features, labels = clusters(0, width=20, offset=5)
+    features = features @ np.random.default_rng(0).normal(size=(20, 20)).astype("f4")
+    residuals = features - class_means(features, labels, 12)[labels]
+    expected, shrinkage = covariance.ledoit_wolf(residuals.astype(float))
+    found = whitening(features, labels)
+    assert found.shrinkage == pytest.approx(shrinkage, rel=1e-4)
+    np.testing.assert_allclose(
+        found.matrix @ expected @ found.matrix, np.eye(20), 0, 1e-3
+    )
+    np.testing.assert_allclose(found(features).mean(axis=0), 0, atol=1e-4)

@@ -1,5 +1,7 @@
 import json
+import pickle
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -55,7 +57,7 @@ def test_embed_and_predict_commands(trained, photos, tmp_path):
     feature, center = features[-1], model.centers["c6"]
     cosine = metrics.pairwise.cosine_similarity([feature], [center])[0, 0]
     assert float(rows[0][3]) == pytest.approx(cosine, abs=2e-4)
-    *_, distance = model.predict(names[-1])[0][0]
+    distance = model.predict(names[-1])[0][0].distance
     assert distance == pytest.approx(np.linalg.norm(feature - center), rel=1e-3)
 
 
@@ -105,6 +107,52 @@ def test_threads_that_share_a_model_get_their_own_answers(trained):
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(model.embed, images))
     np.testing.assert_allclose(np.concatenate(together), model.embed(images), atol=1e-4)
+
+
+def test_a_thread_does_not_wait_for_another_inside_the_net(trained, monkeypatch):
+    model, forward, both = Model(trained), caffe.Net._forward, threading.Barrier(2)
+    expected = model.embed(pattern(0, 0))
+
+    def meet(net, *arguments):
+        both.wait(20)
+        forward(net, *arguments)
+
+    monkeypatch.setattr(caffe.Net, "_forward", meet)
+    with ThreadPoolExecutor(2) as pool:
+        for features in pool.map(model.embed, [pattern(0, 0)] * 2):
+            np.testing.assert_equal(features, expected)
+
+
+def test_a_pickled_model_has_its_changes_and_outlives_its_run(run_copy, photos):
+    model, image = Model(run_copy), pattern(0, 0)
+    threshold = centerloss.calibrate(model, photos / "new").threshold
+    plain, before = pickle.dumps(model), model.predict(image)
+    assert pickle.loads(plain).run.path == run_copy.resolve()
+    history = model.history
+    assert history["center_loss"][-1][0] == TINY["steps"]
+    model.net.params["feature"][1].data[...] += 1
+    changed = pickle.dumps(model)
+    shutil.rmtree(run_copy)
+    copy = pickle.loads(pickle.dumps(pickle.loads(plain)))
+    assert copy.predict(image) == before and copy.history == history
+    assert copy.calibration.threshold == threshold
+    assert centerloss.evaluate(copy, photos / "new")["new"]["held_out"]
+    np.testing.assert_allclose(
+        pickle.loads(changed).embed(image), copy.embed(image) + 1, atol=1e-4
+    )
+    with pytest.raises(Error, match="give save a path"):
+        copy.save()
+
+
+def test_predict_shows_what_the_net_saw(trained, tmp_path):
+    Image.fromarray(pattern(2, 0)).save(tmp_path / "a.png")
+    Image.fromarray(pattern(3, 0)).resize((50, 70)).save(tmp_path / "b.png")
+    run_cli("predict", trained, "a.png", "b.png", "--show", cwd=tmp_path)
+    shown = [tmp_path / "shown" / name for name in ("1-a.png", "2-b.png")]
+    np.testing.assert_equal(np.asarray(Image.open(shown[0])), pattern(2, 0))
+    model = Model(trained)
+    assert Image.open(shown[1]).size == (16, 16)
+    np.testing.assert_equal(model.embed(shown[1]), model.embed(tmp_path / "b.png"))
 
 
 def test_embedding_leaves_the_callers_log_alone(trained, tmp_path):
@@ -183,8 +231,9 @@ def test_each_head_predicts_as_its_own_net_does(data, photos, tmp_path, settings
     net.forward(data=pixels.transpose(0, 3, 1, 2) * model.run.scale)
     features = net.blobs[model.run.tables["centers"].input].data
     cosines = metrics.pairwise.cosine_similarity(features, model.centers.vectors)
+    nearest = metrics.pairwise_distances_argmin(features, model.centers.vectors)
     if "triplet" in settings.values():
-        best = cosines.argmax(axis=1)
+        best = nearest
         assert found[0].probability is None
     else:
         chances = net.blobs["prob"].data
@@ -202,3 +251,5 @@ def test_each_head_predicts_as_its_own_net_does(data, photos, tmp_path, settings
     scores = centerloss.evaluate(model, data)["trained"]
     assert figures("trained", scores)["accuracy"] == pytest.approx(accuracy)
     assert accuracy > 0.8
+    truth = [model.classes.index(file.parent.name) for file in files]
+    assert scores["nearest_center"]["top1"] == np.mean(nearest == truth)

@@ -1,6 +1,7 @@
 """The commands that put a model to use."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from centerloss.evaluation import summary
 from centerloss.report import log
 
 _SUSPECTS_PRINTED = 10
+_SCORES = click.Choice(["distance", "probability", "similarity"])
 
 
 def with_model(command: Command) -> Command:
@@ -24,6 +26,10 @@ def with_model(command: Command) -> Command:
 def _model(arguments: dict[str, Any]) -> Any:
     keys = ("run", "weights", "gpu")
     return centerloss.Model(**{key: arguments.pop(key) for key in keys})
+
+
+def threshold(text: str) -> Callable[[Command], Command]:
+    return click.option("--threshold", type=float, help=text)
 
 
 def class_names(command: Command) -> Command:
@@ -44,23 +50,18 @@ def class_names(command: Command) -> Command:
 @class_names
 @click.option("--include-trained", is_flag=True, help="Score what was trained on too.")
 @click.option("--fars", type=Numbers(float), help="[default: 0.01,0.001,0.0001]")
+@threshold("Score pairs at this cosine.  [default: the one from calibrate]")
 @reading
 @options.overwrite
-def evaluate(data: Path, out: Path | None, overwrite: bool, **rest: Any) -> None:
+def evaluate(data: Path, **rest: Any) -> None:
     """Score a run on classes, on queries and a gallery, or on pairs.
 
     DATA is anything that convert reads or wrote. Classes are matched by name.
     """
-    from centerloss.evaluation.evaluate import evaluate_into_run
+    from centerloss.evaluation.evaluate import evaluate_to_folder
 
-    model = _model(rest)
-    if out is None:
-        result, out = evaluate_into_run(model, data, **given(rest))
-    else:
-        result = centerloss.evaluate(
-            model, data, out, overwrite=overwrite, **given(rest)
-        )
-    click.echo(f"{summary.evaluation_text(result)}\nSee {out}")
+    result, out = evaluate_to_folder(_model(rest), data, **given(rest))
+    click.echo(summary.evaluation_text(result) + (f"\nSee {out}" if out else ""))
 
 
 @click.command()
@@ -91,11 +92,11 @@ def embed(images: tuple[Path, ...], out: Path, **rest: Any) -> None:
 
     IMAGES are files, folders or data sets. A .json file beside it names the rows.
     """
-    from centerloss.inference.feature_file import write_features
+    from centerloss.inference.feature_file import unreadable_rows
 
-    rows, unreadable = write_features(_model(rest), images, out, **given(rest))
+    rows = _model(rest).embed_to(images, out, **given(rest))
     click.echo(f"Wrote {rows:,} rows to {out}, named in {out.with_suffix('.json')}")
-    if unreadable:
+    if unreadable := len(unreadable_rows(out)):
         raise click.ClickException(
             f"rows of NaN, for unreadable images: {unreadable:,}"
         )
@@ -115,24 +116,55 @@ def embed(images: tuple[Path, ...], out: Path, **rest: Any) -> None:
     type=float,
     help="The share of strangers that the gallery may name.  [default: 0.01]",
 )
+@click.option(
+    "--keep",
+    type=float,
+    help="The share of its own classes' images that the classifier names.  [default: "
+    "the one from calibrate, or 1]",
+)
+@threshold("Your own, in place of --far or --keep.")
+@click.option(
+    "--score",
+    type=_SCORES,
+    help="What the classifier's --threshold applies to.  [default: the one from "
+    "calibrate, or probability]",
+)
+@click.option(
+    "--show",
+    type=PATH,
+    is_flag=False,
+    flag_value="shown",
+    metavar="[FOLDER]",
+    help="Write the images as the net saw them.  [default: shown]",
+)
 @reading
 def predict(
-    images: tuple[Path, ...], gallery: Path | None, far: float | None, **rest: Any
+    images: tuple[Path, ...], gallery: Path | None, show: Path | None, **rest: Any
 ) -> None:
-    """Name the class of each image.
+    """Name the class of each image, or say "unknown".
 
     Prints the image, the class, its probability and the cosine similarity to its
-    center, with tabs between. With a gallery, a stranger's class is "unknown".
+    center, with tabs between.
     """
     from tqdm import tqdm
 
-    chooser = _model(rest)
-    if gallery:
-        chooser, rest["far"] = _gallery(chooser, gallery, far, rest.pop("pattern"))
-    elif far is not None:
-        raise click.UsageError("--far needs --gallery")
+    limits = given(
+        {k: rest.pop(k) for k in ("top", "far", "keep", "threshold", "score")}
+    )
+    if limits.keys() & ({"keep", "score"} if gallery else {"far"}):
+        raise click.UsageError(
+            "--far needs --gallery, and --keep and --score are for the classifier"
+        )
+    chooser = model = _model(rest)
+    if gallery:  # The options that find classes are then the gallery's.
+        chooser = centerloss.Gallery.of(gallery, model, **given(rest))
+        rest = {"root": rest["root"]}
+    if show:
+        model.show(images, show, **given(rest))
     write, unreadable = tqdm.write if sys.stdout.isatty() else print, 0
-    for index, ranked in enumerate(chooser.predictions(images, **given(rest))):
+    for index, ranked in enumerate(
+        chooser.predictions(images, **limits, **given(rest))
+    ):
         if not index:
             log.info("image\tclass\tprobability\tcosine similarity")
         unreadable += not ranked
@@ -144,59 +176,39 @@ def predict(
         raise click.ClickException(f"unreadable images, with no answer: {unreadable:,}")
 
 
-def _gallery(
-    model: Any, path: Path, far: float | None, pattern: str | None
-) -> tuple[Any, float]:
-    from centerloss.inference.gallery import FAR, Gallery, is_gallery
-
-    if is_gallery(path):
-        gallery = Gallery.open(path, model)
-    else:
-        gallery = Gallery(model)
-        gallery.enrol(path, pattern=pattern)
-        if far is None and model.calibration is None:
-            log.warning("nobody is unknown until you run `centerloss calibrate`")
-            far = 1
-    far = FAR if far is None else far
-    if far != 1:
-        log.info("%s", _threshold_text(gallery, far))
-    return gallery, far
-
-
-def _threshold_text(gallery: Any, far: float) -> str:
-    return (
-        f"Unknown at a cosine similarity of {gallery.threshold(far):.4f} or less, "
-        f"which {100 * far:g}% of strangers exceed in this gallery"
-    )
-
-
 @click.command()
 @with_model
 @click.argument("data", type=EXISTING)
 @click.option(
     "--far", type=float, help="The share of wrong pairs to accept.  [default: 0.001]"
 )
+@click.option(
+    "--keep",
+    type=float,
+    help='Let the classifier say "unknown", but name this share of DATA, such as 0.95.',
+)
+@click.option(
+    "--score",
+    type=_SCORES,
+    help="What --keep goes by.  [default: distance; probability without center loss]",
+)
 @class_names
 @reading
 @options.overwrite
 def calibrate(data: Path, **rest: Any) -> None:
-    """Find the thresholds that verify and galleries use, and keep them in RUN.
+    """Find a threshold, and keep it in RUN.
 
-    DATA has classes that RUN was not trained on.
+    For verify and galleries, DATA has classes that RUN was not trained on. With --keep,
+    it has held-out images of the trained classes.
     """
-    found = centerloss.calibrate(_model(rest), data, **given(rest))
-    click.echo(
-        f"Same above a cosine similarity of {found.threshold:.4f}: FAR {found.far:g} "
-        f"and TAR {summary.show('', found.tar)} on {len(found.labels):,} images of "
-        f"{len(set(found.labels)):,} new classes in {found.computed_on['data']}"
-    )
+    click.echo(centerloss.calibrate(_model(rest), data, **given(rest)))
 
 
 @click.command()
 @with_model
 @click.argument("first", type=EXISTING)
 @click.argument("second", type=EXISTING)
-@click.option("--threshold", type=float, help="[default: the one from calibrate]")
+@threshold("[default: the one from calibrate]")
 def verify(first: Path, second: Path, threshold: float | None, **rest: Any) -> None:
     """Say whether two images show the same class."""
     verdict = _model(rest).verify(first, second, threshold)
@@ -212,42 +224,21 @@ def verify(first: Path, second: Path, threshold: float | None, **rest: Any) -> N
 @click.argument("images", type=EXISTING, nargs=-1)
 @click.option("--name", help="The class of all of IMAGES.")
 @click.option("--remove", metavar="NAME", multiple=True, help="Take a class out first.")
+@threshold("Keep your own with the gallery.  [default: one from the calibration]")
 @reading
 @click.option("--overwrite", is_flag=True, help="Start the gallery again.")
-def enrol(
-    gallery: Path,
-    images: tuple[Path, ...],
-    remove: tuple[str, ...],
-    overwrite: bool,
-    **rest: Any,
-) -> None:
+def enrol(gallery: Path, images: tuple[Path, ...], **rest: Any) -> None:
     """Add images to the folder GALLERY, for predict to search.
 
     An image's class is its class folder, or else the name of its file.
     """
-    from centerloss.files import check_output
-    from centerloss.inference.gallery import FAR, KIND, Gallery, is_gallery
+    from centerloss.inference.enrolling import enrol
 
-    if not (images or remove):
-        raise click.UsageError("give IMAGES or --remove")
-    model = _model(rest)
-    check_output(gallery, KIND, overwrite=True)
-    grows = is_gallery(gallery) and not overwrite
-    enrolled = Gallery.open(gallery, model) if grows else Gallery(model)
-    if remove:
-        enrolled.remove(*remove)
-    added = enrolled.enrol(images, **given(rest)) if images else 0
-    try:
-        note = _threshold_text(
-            enrolled, FAR
-        )  # It is saved too, so predict starts fast.
-    except centerloss.Error as error:
-        note = f"Before predict can use it: {error}"
-    enrolled.save(gallery, overwrite)
+    enrolled, added = enrol(_model(rest), gallery, images or None, **given(rest))
     last = summary.field(", ".join(enrolled.classes[-3:]))
     click.echo(
-        f"Added {added:,} images; {gallery} has {enrolled.counts.sum():,} of "
-        f"{len(enrolled.classes):,} classes{last and f', ending with {last}'}\n{note}"
+        f"Added {added:,} images. {gallery} now has {enrolled.counts.sum():,} images "
+        f"of {len(enrolled.classes):,} classes{last and f', ending with {last}'}"
     )
 
 

@@ -13,7 +13,7 @@ from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.evaluation.exposure import same_names
 from centerloss.evaluation.scoring import Scorer, Scores
-from centerloss.evaluation.sections import Row, Section, described
+from centerloss.evaluation.section import Row, Section, described
 from centerloss.files import (
     Kind,
     PathLike,
@@ -22,12 +22,11 @@ from centerloss.files import (
     write_csv,
     write_json,
 )
-from centerloss.inference.calibration import check_rate
 from centerloss.inference.model import Model
 from centerloss.metrics.verification import FARS
 from centerloss.plots import scores as plots
 from centerloss.plots.features import draw_features
-from centerloss.plots.sheets import draw_sheet
+from centerloss.report import log
 
 MARKER = "evaluation.json"
 KIND = Kind(
@@ -36,6 +35,7 @@ KIND = Kind(
     keys=("data",),
     version1=("features-trained.png", "features-new.png", "confused.png", "roc.png"),
 )
+_MATRIX_CLASSES = 40  # A larger confusion matrix cannot be read in a picture.
 _PAIR_COLUMNS = ("first", "second", "same", "similarity", "right", "fold")
 _IMAGE_COLUMNS = (
     *("image", "class", "scored_as", "predicted", "right"),
@@ -67,10 +67,19 @@ def evaluate(
     return scores.metrics
 
 
-def evaluate_into_run(
-    model: Model, data: Path, **options: Any
-) -> tuple[dict[str, dict[str, Any]], Path]:
-    """`evaluate` into RUN/evaluation-NAME, or -2 and on if that has another result."""
+def evaluate_to_folder(
+    model: Model,
+    data: Path,
+    out: Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> tuple[dict[str, dict[str, Any]], Path | None]:
+    """`evaluate`, and the folder that it wrote; None if the run is read-only.
+
+    By default that is RUN/evaluation-NAME, or -2 and on if that has another result.
+    """
+    if out is not None:
+        return evaluate(model, data, out, overwrite=overwrite, **options), out
     scores = score_data(model, data, **options)
     identity = _identity(scores, options)
     name = f"evaluation-{data.resolve().name[:48]}"
@@ -82,8 +91,16 @@ def evaluate_into_run(
         with suppress(Error, OSError):
             if read_json(out / MARKER, "identity")["identity"] == identity:
                 break
-    with replacing(out, KIND, overwrite=out.exists()) as stage:
-        _write(stage, model, scores, identity)
+    assert out is not None
+    try:
+        with replacing(out, KIND, overwrite=out.exists()) as stage:
+            _write(stage, model, scores, identity)
+    except OSError as error:
+        log.warning(
+            "cannot write %s (%s); for the tables and pictures, pass --out",
+            *(out, error.strerror),
+        )
+        return scores.metrics, None
     return scores.metrics, out
 
 
@@ -97,18 +114,19 @@ def score_data(
     same_classes: bool = False,
     include_trained: bool = False,
     fars: Sequence[float] = FARS,
+    threshold: float | None = None,
     **reading: Any,
 ) -> Scores:
     """`pairs` lists images in the folder `data`. With `gallery`, `data` is the queries.
 
     `new_classes` and `same_classes` say whether a trained class's name means that
-    class. `include_trained` also scores what the model was trained on.
+    class. `include_trained` also scores what the model was trained on. Pairs are
+    scored at `threshold` in place of the calibrated one.
     """
-    for far in fars:
-        check_rate(far)
     if pairs is not None and gallery is not None:
         raise Error("give --pairs or --gallery, not both")
-    scorer = Scorer(model, fars, same_names(new_classes, same_classes), include_trained)
+    said = same_names(new_classes, same_classes)
+    scorer = Scorer(model, fars, said, include_trained, threshold)
     if isinstance(data, str | os.PathLike):
         if pairs is not None or is_packed_pairs(Path(data)):
             listing = Path(pairs or data)
@@ -165,8 +183,8 @@ def _write(folder: Path, model: Model, scores: Scores, identity: Any) -> None:
         name, rows = "images.csv", _image_rows(scores)
     write_csv(folder / name, header, ([r.get(key, "") for key in header] for r in rows))
     for kind, section in scores.sections.items():
-        sheet = "queries.png" if kind == "retrieval" else f"mistakes-{kind}.png"
-        draw_sheet(folder / sheet, section.sheet, model.run.format)
+        for name, sheet in section.sheets.items():
+            sheet.draw(folder / name, model.run.format)
         _draw(folder, kind, section)
 
 
@@ -185,15 +203,17 @@ def _draw(folder: Path, kind: str, section: Section) -> None:
         draw_features(folder / f"features-{kind}.png", {title: cloud})
     if metrics.get("most_confused"):
         plots.draw_confusions(folder / "confused.png", metrics["most_confused"])
+    if 0 < len(metrics.get("confusion", ())) <= _MATRIX_CLASSES:
+        plots.draw_confusion_matrix(folder / "confusion.png", metrics["confusion"])
     if "cmc" in metrics:
         title = f"CMC: rank-1 {metrics['rank1']:.1%}, mAP {metrics['map']:.1%}"
         plots.draw_cmc(folder / "cmc.png", metrics["cmc"], title)
     if "roc" in metrics:
-        label = f"area {metrics['auc']:.4f}"
-        plots.draw_roc(folder / "roc.png", {label: metrics["roc"]})
+        curve = {f"area {metrics['auc']:.4f}, EER {metrics['eer']:.2%}": metrics["roc"]}
+        plots.draw_roc(folder / "roc.png", curve, lowest_far=metrics["lowest_far"])
         lines = {}
         if held := metrics.get("calibrated"):
-            lines[f"calibrated for FAR {held['asked_far']:g}"] = held["threshold"]
+            lines["the threshold"] = held["threshold"]
         for point in metrics["tar_at_far"]:
             if point["tar"] is not None:
                 lines[f"FAR {point['far']:g} on these pairs"] = point["threshold"]

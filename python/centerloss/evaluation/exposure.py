@@ -6,67 +6,64 @@ from typing import Any
 import numpy as np
 
 from centerloss.data import index
+from centerloss.data.seen import same_classes
 from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.inference.embedded import Embedded
 from centerloss.inference.model import Model
 from centerloss.metrics.arrays import Labels, Mask
-from centerloss.report import log
 
 
 class Exposure:
-    """`same_names` says whether a trained class's name means that class here.
+    """`said` is the user's word on whether a trained class's name means that class.
 
-    By default it does, unless the names are numbers from an unrelated list.
+    Without it, numbered classes that are not known to be the same are refused.
     """
 
-    def __init__(
-        self, model: Model, source: Source, same_names: bool | None = None
-    ) -> None:
-        self._run, self._seen = model.run, model.run.seen()
-        self.unrelated = ""
-        if same_names is None and self._seen:
-            self.unrelated = self._seen.unrelated(source, self._run.format)
-            if self.unrelated:
-                log.warning(
-                    "%s. They count as new classes; --same-classes overrules that",
-                    self.unrelated,
-                )
-        self._by_name = not self.unrelated if same_names is None else same_names
+    def __init__(self, model: Model, source: Source, said: bool | None = None) -> None:
+        self._classes, self._known = model.classes, model.provenance
+        known, format = self._known, model.run.format
+        self.by_name = same_classes(known.classes, known.seen, source, format, said)
 
     def labels(self, source: Source) -> Labels:
         """Each record's row in the model's tables, or -1."""
-        return source.labels_in(self._run.classes if self._by_name else [])
+        return source.labels_in(self._classes if self.by_name else [])
 
     def named(self, source: Source) -> Mask:
         """The records with the name of a class that was trained on."""
-        names = list(self._run.trained_classes) if self._by_name else []
-        return source.labels_in(names) >= 0
+        return source.labels_in(list(self._known.classes) if self.by_name else []) >= 0
 
     def trained(self, found: Embedded) -> "Trained":
-        labels = found.source.labels
-        images = np.zeros(len(found), bool)
-        if self._seen:
-            images = self._seen.holds(found.hashes)
+        labels, seen = found.source.labels, self._known.seen
+        images = seen.holds(found.hashes) if seen else np.zeros(len(found), bool)
         # A class with a training image in it was trained on, whatever it is called.
         renamed = np.isin(labels, labels[images & (labels >= 0)])
         classes = images | renamed | self.named(found.source)
-        return Trained(images, classes, labels, self._seen is not None)
+        return Trained(images, classes, labels, self._known.complete)
 
 
 @dataclass(frozen=True)
 class Trained:
-    """For each record: whether its image, and whether its class, was trained on."""
+    """For each record: whether its image, and its class, is known to be trained on."""
 
     images: Mask
     classes: Mask
     labels: Labels
-    recorded: bool  # Imported and version 1 runs do not list their training images.
+    complete: bool  # Whether all that the model was trained on is known.
 
-    def count(self, among: Mask) -> dict[str, int | None]:
-        classes = np.unique(self.labels[among & self.classes & (self.labels >= 0)])
-        images = int((self.images & among).sum()) if self.recorded else None
-        return {"images": images, "classes": len(classes)}
+    def verdict(self, among: Mask, by_class: bool = True) -> dict[str, Any]:
+        """`held_out` and `trained_on` for some records. None stands for unknown."""
+        images = int((self.images & among).sum())
+        classes = len(np.unique(self.labels[among & self.classes & (self.labels >= 0)]))
+        named = bool((self.labels[among] >= 0).all())
+        clean = not images and not (by_class and classes)
+        return {
+            "held_out": clean and (True if self.complete and named else None),
+            "trained_on": {
+                "images": images if self.complete or images else None,
+                "classes": classes if (self.complete and named) or classes else None,
+            },
+        }
 
 
 def computed_on(model: Model, *parts: Embedded) -> dict[str, Any]:

@@ -15,10 +15,10 @@ import numpy as np
 from centerloss.data.pairs import Pairs
 from centerloss.data.source import JUNK, Source
 from centerloss.errors import Error
-from centerloss.evaluation import sections
+from centerloss.evaluation import closed_set, open_set
 from centerloss.evaluation.exposure import Exposure, computed_on
-from centerloss.evaluation.sections import Section
-from centerloss.inference.backbone import digest_arrays
+from centerloss.evaluation.section import Section
+from centerloss.inference.digests import digest_arrays
 from centerloss.inference.embedded import Embedded
 from centerloss.inference.model import Model
 from centerloss.metrics.arrays import SIMILARITY, Labels, Mask
@@ -52,8 +52,12 @@ class Scorer:
     fars: Sequence[float]
     same_names: bool | None = None
     include_trained: bool = False
+    threshold: float | None = None
     _left_out: list[tuple[Source, Labels, str]] = field(default_factory=list)
     _sections: dict[str, Section] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._rates = open_set.Rates(self.fars, self.threshold, self.model.calibration)
 
     def classes(self, source: Source) -> Scores:
         model, exposure = self.model, Exposure(self.model, source, self.same_names)
@@ -64,15 +68,13 @@ class Scorer:
         known = (labels >= 0) & bool(model.tables)
 
         def has_pairs(rows: Mask) -> bool:
-            sizes = np.bincount(own[rows])
-            return bool(np.count_nonzero(sizes) > 1 and sizes.max() > 1)
+            return open_set.has_pairs(own[rows])
 
         if has_pairs(~known):
             rows = self._held_out(found, ~known, trained.classes, has_pairs)
-            section = sections.new(model, found.select(rows), self.fars)
-            clean = not (trained.classes & rows).any()
-            self._add("new", section, origin, trained.count(rows), clean)
-            if self.same_names is False:
+            section = open_set.new(found.select(rows), self._rates)
+            self._add("new", section, origin, trained.verdict(rows))
+            if not exposure.by_name:
                 named = own[rows & (found.source.labels_in(model.classes) >= 0)]
                 section.metrics["classes_with_trained_names"] = len(np.unique(named))
         elif not known.any():
@@ -84,10 +86,13 @@ class Scorer:
             self._leave(found.source, ~known, "images of too few new classes to score")
         if known.any():
             rows = self._held_out(found, known, trained.images, np.any, _TRAINED_IMAGES)
-            section = sections.trained(model, found.select(rows), labels[rows])
-            clean = not (trained.images & rows).any()
-            self._add("trained", section, origin, trained.count(rows), clean)
-        return self._scores(exposure, source)
+            new = ~known & ~trained.classes
+            strangers = found.select(new) if new.any() else None
+            section = closed_set.trained(
+                model, found.select(rows), labels[rows], strangers
+            )
+            self._add("trained", section, origin, trained.verdict(rows, by_class=False))
+        return self._scores(source)
 
     def retrieval(self, query: Source, gallery: Source) -> Scores:
         model, exposure = self.model, Exposure(self.model, query, self.same_names)
@@ -99,10 +104,9 @@ class Scorer:
         trained.classes[queries.source.labels_in(names) >= 0] = True
         rows = np.ones(len(queries), bool)
         rows = self._held_out(queries, rows, trained.classes, np.any)
-        section = sections.retrieval(queries.select(rows), images)
-        clean = not (trained.classes & rows).any()
-        self._add("retrieval", section, origin, trained.count(rows), clean)
-        return self._scores(exposure, query, gallery)
+        section = open_set.retrieval(queries.select(rows), images)
+        self._add("retrieval", section, origin, trained.verdict(rows))
+        return self._scores(query, gallery)
 
     def pairs(self, pairs: Pairs, listing: Path) -> Scores:
         model, source = self.model, pairs.source
@@ -122,18 +126,15 @@ class Scorer:
         kept = self._choose(readable, exposed, scorable)
         used = np.isin(np.arange(len(found)), ends[kept])
         self._leave(found.source, ~used & trained.classes, _TRAINED_CLASSES)
-        section = sections.pairs(
-            model, found, ends[kept], pairs.same[kept], pairs.folds[kept], self.fars
-        )
+        listed = ends[kept], pairs.same[kept], pairs.folds[kept]
+        section = open_set.pairs(found, *listed, self._rates)
         section.metrics["pairs_left_out"] = int((~kept).sum())
         origin = computed_on(model, found) | {
             "pairs": str(listing),
             "pairs_digest": digest_arrays([pairs.rows, pairs.same, pairs.folds]),
         }
-        self._add(
-            "pairs", section, origin, trained.count(used), not exposed[kept].any()
-        )
-        return self._scores(exposure, source)
+        self._add("pairs", section, origin, trained.verdict(used))
+        return self._scores(source)
 
     def _embed(
         self,
@@ -177,17 +178,11 @@ class Scorer:
         kind: str,
         section: Section,
         origin: dict[str, Any],
-        trained_on: dict[str, int | None],
-        clean: bool,
+        verdict: dict[str, Any],
     ) -> None:
-        unknown = clean and trained_on["images"] is None
-        section.metrics.update(
-            similarity=SIMILARITY,
-            computed_on=origin | section.metrics.pop("computed_on", {}),
-            held_out=None if unknown else clean,
-            trained_on=trained_on,
-        )
-        if not clean:
+        origin = origin | section.metrics.pop("computed_on", {})
+        section.metrics.update(similarity=SIMILARITY, computed_on=origin, **verdict)
+        if verdict["held_out"] is False:
             log.warning(
                 "the '%s' figures on %s are not held out: they include what the model "
                 "was trained on",
@@ -195,12 +190,10 @@ class Scorer:
             )
         self._sections[kind] = section
 
-    def _scores(self, exposure: Exposure, *sources: Source) -> Scores:
+    def _scores(self, *sources: Source) -> Scores:
         counts = sum((source.skipped for source in sources), Counter[str]())
         for _, rows, reason in self._left_out:
             counts[reason] += len(rows)
         for section in self._sections.values():
             section.metrics["left_out"] = dict(counts)
-            if exposure.unrelated:
-                section.metrics["unrelated_names"] = exposure.unrelated
         return Scores(self._sections, self._left_out)

@@ -1,5 +1,6 @@
 """Metrics as the few named figures, and the tables, that people read."""
 
+import heapq
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ _ESCAPES = {
     code: ascii(chr(code))[1:-1]
     for code in (*range(32), ord("\\"), *range(127, 160), 0x2028, 0x2029)
 }
+HELD_OUT = {True: "", False: ", NOT HELD OUT", None: ", not known to be held out"}
 _TITLES = {
     "trained": "Trained classes",
     "new": "New classes",
@@ -27,17 +29,24 @@ def figures(
         result = {top1: way["top1"] for (top1, _), way in pairs}
         if not brief:
             result |= {top5: way["top5"] for (_, top5), way in pairs}
+            result["balanced accuracy"] = ways[0]["balanced"]
     elif kind == "retrieval":
         ranks = (1,) if brief else (1, 5, 10)
         result = {"mAP": metrics["map"]}
         result |= {f"rank-{rank}": metrics[f"rank{rank}"] for rank in ranks}
+        if not brief:
+            result["MAP@R"] = metrics["map_at_r"]
     else:
         first = "rank1" if kind == "new" else "accuracy"
         result = {first.replace("1", "-1"): metrics[first]}
-        for point in metrics["tar_at_far"]:
+        if kind == "new" and not brief:
+            recalls = list(metrics["recall_at"].items())[1:]  # The first is rank-1.
+            result |= {f"Recall@{k}": value for k, value in recalls}
+            result["MAP@R"] = metrics["map_at_r"]
+        for point in metrics.get("tar_at_far", ()):
             result[f"TAR at FAR {point['far']:g}"] = point["tar"]
-        if not brief:
-            result["ROC area"] = metrics["auc"]
+        if "auc" in metrics and not brief:
+            result |= {"equal error rate": metrics["eer"], "ROC area": metrics["auc"]}
     if "scatter" in metrics:
         result["scatter"] = metrics["scatter"]
     return result
@@ -65,7 +74,7 @@ def evaluation_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
             for name, value in figures(kind, metrics).items()
         ]
         rows += [["", *note] for note in _notes(metrics)]
-        title = _TITLES[kind] + (", NOT HELD OUT" * (metrics["held_out"] is False))
+        title = _TITLES[kind] + HELD_OUT[metrics["held_out"]]
         lines += [f"{title}: {_size(kind, metrics)}", table(rows)]
     lines += [f"Left out {why}: {count:,}" for why, count in first["left_out"].items()]
     return "\n".join(lines)
@@ -83,19 +92,41 @@ def _size(kind: str, metrics: Mapping[str, Any]) -> str:
 
 
 def _notes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if missing := metrics.get("images_without_camera"):
+        which = (
+            f"unknown for {missing:,} images" if metrics["cameras"] else "none known"
+        )
+        yield "cameras", f"{which}, so matches from a query's own camera count too"
+    recalls = metrics.get("recall", {})
+    if lowest := [
+        n for n in heapq.nsmallest(3, recalls, recalls.get) if recalls[n] < 1
+    ]:
+        yield "lowest recall", field(", ".join(f"{n} {recalls[n]:.1%}" for n in lowest))
+    if any(point["tar"] is None for point in metrics.get("tar_at_far", ())):
+        strictest = f"{metrics['no_false_accept']['tar']:.2%}"
+        support = f"these pairs support no FAR below {metrics['lowest_far']:.2g}"
+        yield "TAR with no false accept", f"{strictest}; {support}"
     if worst := metrics.get("most_confused"):
         pairs = (f"{p['true']} → {p['predicted']} ({p['count']})" for p in worst[:3])
         yield "most confused", field(", ".join(pairs))
+    if unknown := metrics.get("unknown"):
+        rates = f"AUROC {unknown['auroc']:.4f}, {unknown['false_accepts']:.1%} accepted"
+        which = f"{unknown['images']:,} images, by {unknown['score']}"
+        yield "new classes as unknown", f"{rates} at 95% kept ({which})"
+        if held := unknown.get("calibrated"):
+            rates = f"{held['false_accepts']:.1%} accepted at {held['kept']:.1%} kept"
+            yield "at the threshold", f"{held['threshold']:.4g}: {rates}"
     if (found := metrics.get("open_set")) and found["at"][0]["identified"] is not None:
-        rates = (
+        points = (
             f"{show('', point['identified'])} with {point['strangers_accepted']:.0%}"
             for point in found["at"]
+            if point["identified"] is not None
         )
         among = f"among {found['enrolled']:,} enrolled from one image"
-        yield "identified", f"{', '.join(rates)} of strangers accepted, {among}"
+        yield "identified", f"{', '.join(points)} of strangers accepted, {among}"
     if held := metrics.get("calibrated"):
         text = f"{held['threshold']:.3f}: TAR {held['tar']:.2%}, FAR {held['far']:.2g}"
-        if shared := held["calibration_images"]:
+        if shared := held.get("calibration_images"):
             text += f" (it was calibrated on {shared:,} of these images)"
         yield "at the threshold", text
     for key, name in (
@@ -105,9 +136,11 @@ def _notes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     ):
         if metrics.get(key):
             yield name, f"{metrics[key]:,}"
-    images, classes = metrics["trained_on"]["images"], metrics["trained_on"]["classes"]
-    known = "an unknown number" if images is None else f"{images:,}"
-    yield "trained on", f"{known} of these images, and {classes:,} of their classes"
+    images, classes = (
+        "an unknown number" if count is None else f"{count:,}"
+        for count in map(metrics["trained_on"].get, ("images", "classes"))
+    )
+    yield "trained on", f"{images} of these images, and {classes} of their classes"
 
 
 def field(text: str) -> str:

@@ -9,12 +9,12 @@ import numpy as np
 from centerloss.data.opening import Data, open_data
 from centerloss.errors import Error
 from centerloss.evaluation.exposure import computed_on
+from centerloss.evaluation.sheets import Sheet, Shown
 from centerloss.files import Kind, PathLike, replacing, write_csv, write_json
 from centerloss.inference.embedded import Embedded
 from centerloss.inference.model import Model
 from centerloss.metrics.arrays import SIMILARITY, similarities
 from centerloss.metrics.classification import doubt_labels
-from centerloss.plots.sheets import Sheet, Tile, draw_sheet
 from centerloss.report import log
 
 MARKER = "suspects.json"
@@ -56,7 +56,7 @@ def find_suspects(
             about = {"similarity": SIMILARITY, "computed_on": computed_on(model, found)}
             write_json(stage / MARKER, about)
             write_csv(stage / "suspects.csv", Suspect._fields, suspects)
-            draw_sheet(stage / "suspects.png", sheet, model.run.format)
+            sheet.draw(stage / "suspects.png", model.run.format)
     return suspects
 
 
@@ -78,7 +78,7 @@ def _rank(found: Embedded) -> tuple[list[Suspect], Sheet]:
     ]
     groups = [
         [
-            Tile(source, row),
+            Shown(source, row),
             _typical(found, row, labels[row], own[row], True),
             _typical(found, row, other[row], to_other[row], False),
         ]
@@ -91,9 +91,9 @@ def _rank(found: Embedded) -> tuple[list[Suspect], Sheet]:
     return suspects, Sheet(title, groups)
 
 
-def _typical(found: Embedded, row: int, label: int, score: float, own: bool) -> Tile:
+def _typical(found: Embedded, row: int, label: int, score: float, own: bool) -> Shown:
     """A typical image of the class, other than `row`."""
     rows = np.setdiff1d(np.flatnonzero(found.source.labels == label), [row])[:1000]
     features = found.features[rows]
     typical = similarities(features, features.mean(axis=0, keepdims=True)).argmax()
-    return Tile(found.source, rows[typical], f"center {score:.2f}", own)
+    return Shown(found.source, rows[typical], f"center {score:.2f}", own)

@@ -1,7 +1,6 @@
 """A threshold for one set of weights, and the held-out features that it came from."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from centerloss.errors import Error
-from centerloss.files import Kind, read_json, write_json
+from centerloss.files import Kind, OutputFolder, read_json, write_json
 from centerloss.metrics.arrays import SIMILARITY, Floats, Labels
+from centerloss.metrics.verification import supports
+from centerloss.report import log
 
 MARKER = "calibration.json"
 KIND = Kind("calibration", MARKER)
 FAR = 0.001
+_KEYS = ("far", "threshold", "tar", "computed_on", "classes")
 _ARRAYS = ("features", "labels", "hashes")
 
 
@@ -26,7 +28,7 @@ class Calibration:
     threshold of its own.
     """
 
-    far: float
+    far: float  # The rate that was asked for, or the lowest that the data supports.
     threshold: float
     tar: float | None  # None if no class had two images.
     computed_on: dict[str, str]
@@ -49,18 +51,26 @@ class Calibration:
             "computed_on": self.computed_on,
         }
 
+    def __str__(self) -> str:
+        tar = "" if self.tar is None else f" and TAR {self.tar:.2%}"
+        return (
+            f"Same above a cosine similarity of {self.threshold:.4f}: FAR "
+            f"{self.far:.2g}{tar}, from {len(self.labels):,} images of "
+            f"{len(np.unique(self.labels)):,} classes in {self.computed_on['data']}"
+        )
+
 
 def find(folder: Path) -> Calibration | None:
+    OutputFolder(folder, KIND).recover()
     marker = folder / MARKER
     return _read(folder, marker.stat().st_mtime_ns) if marker.is_file() else None
 
 
 @lru_cache(4)
 def _read(folder: Path, written_at: int) -> Calibration:
-    keys = [field.name for field in fields(Calibration) if field.name not in _ARRAYS]
-    stored = read_json(folder / MARKER, *keys)
+    stored = read_json(folder / MARKER, *_KEYS)
     arrays = {name: read_array(folder / f"{name}.npy") for name in _ARRAYS}
-    return Calibration(**{key: stored[key] for key in keys}, **arrays)
+    return Calibration(**{key: stored[key] for key in _KEYS}, **arrays)
 
 
 def read_array(path: Path) -> Any:
@@ -86,16 +96,22 @@ def check_rate(far: float) -> None:
         raise Error(f"a false accept rate of {far} is not above 0 and at most 1")
 
 
-def require_enough(far: float, lowest: float, labels: Labels, name: str) -> None:
-    if far < lowest * (1 - 1e-9):
-        advice = ""
-        if lowest < 1:
-            unit = 10.0 ** math.floor(math.log10(lowest))
-            advice = (
-                f", or pass --far {math.ceil(lowest / unit - 1e-9) * unit:g} or more"
-            )
-        raise Error(
-            f"{name} is too small to calibrate a false accept rate of {far:g}: it has "
-            f"{len(labels):,} images of {len(np.unique(labels)):,} classes that were "
-            f"not trained on. Calibrate on more classes{advice}"
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not -1 <= threshold <= 1:
+        raise Error(f"the threshold is {threshold}; a cosine must be from -1 to 1")
+
+
+def rate_to_allow(far: float, lowest: float) -> float:
+    """The share of false accepts to allow in data that supports no rate below
+    `lowest`. That much is the data's own uncertainty, so it is kept in hand."""
+    return far if far == 1 else max(far - lowest, 0)
+
+
+def note_if_unsupported(far: float, lowest: float, labels: Labels, name: str) -> None:
+    if not supports(far, lowest):
+        log.warning(
+            "%s has %s images of %s classes, too few to promise a false accept rate of "
+            "%g. The threshold is the strictest that they give, which supports a rate "
+            "of %.2g. To promise less, calibrate on more classes",
+            *(name, f"{len(labels):,}", f"{len(np.unique(labels)):,}", far, lowest),
         )

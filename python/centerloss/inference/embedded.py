@@ -11,7 +11,7 @@ import numpy as np
 from centerloss.data.batches import Batch
 from centerloss.data.index import Hashes
 from centerloss.data.source import Source
-from centerloss.inference.backbone import Features
+from centerloss.inference.feature_net import Features
 from centerloss.metrics.arrays import Floats, Labels, Mask, blocks
 
 

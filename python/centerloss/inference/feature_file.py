@@ -1,33 +1,30 @@
 """`embed`'s output: a .npy file of features, and a .json file that names its rows."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from centerloss.data.opening import Inputs, open_images
+from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.files import read_json, whole_file, write_json
-from centerloss.inference.model import Model
-from centerloss.metrics.arrays import SIMILARITY
-
-
-class Written(NamedTuple):
-    rows: int
-    unreadable: int  # Those rows hold NaN.
+from centerloss.metrics.arrays import SIMILARITY, Floats, Labels
 
 
 def write_features(
-    model: Model, images: Inputs, out: Path, overwrite: bool = False, **reading: Any
-) -> Written:
+    source: Source,
+    batches: Iterable[tuple[Labels, Floats]],
+    width: int,
+    about: dict[str, Any],
+    out: Path,
+    overwrite: bool,
+) -> None:
+    """`batches` has rows of `source` and their features. Other rows get NaN."""
     if out.suffix != ".npy" or not out.parent.is_dir():
         raise Error(f"{out} must be a name ending in .npy, in a folder that exists")
     _check(out, overwrite)
-    source, width = (
-        open_images(images, model.run.format, **reading),
-        model.feature_width,
-    )
     unreadable = np.ones(len(source), bool)
     with whole_file(out) as stage:
         with stage.open("wb") as file:
@@ -40,26 +37,28 @@ def write_features(
                 file.seek(start + 4 * width * int(row))
                 file.write(values.data)
 
-            for batch, blobs in model.outputs(source):
-                unreadable[batch.rows] = False
-                cuts = np.flatnonzero(np.diff(batch.rows) > 1) + 1
-                runs = np.split(blobs[model.run.feature], cuts)
-                for row, values in zip(batch.rows[[0, *cuts]], runs, strict=True):
+            for read, features in batches:
+                unreadable[read] = False
+                cuts = np.flatnonzero(np.diff(read) > 1) + 1
+                runs = np.split(features, cuts)
+                for row, values in zip(read[[0, *cuts]], runs, strict=True):
                     put(row, values)
             for row in np.flatnonzero(unreadable):
                 put(row, np.full(width, np.nan, np.float32))
         _check(out, overwrite)  # People save files while a long job runs.
         rows = range(len(source))
-        index = {
-            "weights": str(model.weights),
-            "weights_digest": model.digest,
+        index = about | {
             "similarity": SIMILARITY,
             "unreadable": np.flatnonzero(unreadable).tolist(),
             "rows": [source.title(row) for row in rows],
             "origins": [source.origin(row) for row in rows],
         }
         write_json(out.with_suffix(".json"), index)
-    return Written(len(source), int(unreadable.sum()))
+
+
+def unreadable_rows(out: Path) -> list[int]:
+    """The rows of NaN in what `write_features` wrote."""
+    return list(read_json(out.with_suffix(".json"), "unreadable")["unreadable"])
 
 
 def _check(array: Path, overwrite: bool) -> None:

@@ -14,11 +14,22 @@ from centerloss.metrics.tables import ClassTable
 class Centers:
     """Row i of `vectors` is the center of `classes[i]`. Both are fixed.
 
-    As in the layer, a row of zeros is a center that has not started.
+    As in the layer, a row of zeros is a center that has not started. `scoring` says
+    which center is nearest to a feature: by "cosine", or by Euclidean "distance".
+    `images` has the hashes of the images that they are the means of, if that is known.
     """
 
-    def __init__(self, classes: Iterable[str], vectors: ArrayLike) -> None:
-        self.classes = tuple(map(str, classes))
+    def __init__(
+        self,
+        classes: Iterable[str],
+        vectors: ArrayLike,
+        scoring: str = "cosine",
+        images: NDArray[np.uint64] | None = None,
+    ) -> None:
+        if scoring not in ("cosine", "distance"):
+            raise Error(f"scoring is {scoring!r}; it must be 'cosine' or 'distance'")
+        self.classes, self.scoring = tuple(map(str, classes)), scoring
+        self.images = images
         # A table may take gigabytes, so one that is already read-only is not copied.
         fixed = isinstance(vectors, np.ndarray) and not vectors.flags.writeable
         self.vectors: NDArray[np.float32] = read_only(
@@ -51,7 +62,7 @@ class Centers:
 
     @cached_property
     def table(self) -> ClassTable:
-        return ClassTable(self.vectors, cosine=True)
+        return ClassTable(self.vectors, self.scoring)
 
     def for_classes(self, classes: Iterable[str]) -> "Centers":
         """Carry the centers over to another class list. New classes get zeros."""
@@ -59,7 +70,7 @@ class Centers:
         rows = rows_of(names, self.classes)
         vectors = self.vectors[rows]
         vectors[rows < 0] = 0
-        return Centers(names, read_only(vectors))
+        return Centers(names, read_only(vectors), self.scoring, self.images)
 
 
 def read_only(array: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -7,8 +7,10 @@ import numpy as np
 
 from centerloss.metrics.arrays import Floats, Labels
 from centerloss.metrics.tables import ClassTable
+from centerloss.metrics.verification import supports
 
 STRANGER_RATES = (0.1, 0.01)
+KEPT = 0.95  # The share of known images at which false accepts are counted.
 
 
 def threshold_for(strangers: Floats, rate: float) -> float:
@@ -18,11 +20,11 @@ def threshold_for(strangers: Floats, rate: float) -> float:
 
 
 def lowest_stranger_rate(labels: Labels) -> float:
-    """The least rate of accepted strangers that these images can calibrate.
+    """The least rate of accepted strangers that these images support.
 
     Images of one class are accepted together, so it is the classes that count.
     """
-    return max(2 / len(np.unique(labels)), 5 / len(labels))
+    return min(max(2 / len(np.unique(labels)), 5 / len(labels)), 1)
 
 
 def open_set(
@@ -34,16 +36,16 @@ def open_set(
     classes' images that are accepted under the right name. None if there are none.
     """
     classes, firsts = (values[::2] for values in np.unique(labels, return_index=True))
-    found = ClassTable(features[firsts], cosine=True).search(features)
+    found = ClassTable(features[firsts], "cosine").search(features)
     named, scores = classes[found.rows[:, 0]], found.scores[:, 0]
     known = np.isin(labels, classes)
-    strangers = scores[~known]
+    strangers, their_labels = scores[~known], labels[~known]
     known[firsts] = False
     if not (known.any() and len(strangers)):
         return None
 
     def at(rate: float) -> dict[str, float | None]:
-        if rate * len(strangers) < 1 - 1e-9:
+        if not supports(rate, lowest_stranger_rate(their_labels)):
             return {"strangers_accepted": rate, "identified": None, "threshold": None}
         threshold = threshold_for(strangers, rate)
         share = float(((named == labels) & (scores > threshold))[known].mean())
@@ -54,4 +56,27 @@ def open_set(
         "enrolled_images": int(known.sum()),
         "stranger_images": len(strangers),
         "at": [at(rate) for rate in rates],
+    }
+
+
+def threshold_keeping(known: Floats, share: float) -> float:
+    """The highest threshold that, on average, `share` of scores like `known` exceed.
+
+    A new score is as likely to fall in any of the gaps that the known ones leave. So
+    this is -inf if they are fewer than share / (1 - share).
+    """
+    refused = int((1 - share) * (len(known) + 1) + 1e-9)
+    if not refused:
+        return -np.inf
+    return float(np.nextafter(np.sort(known)[refused - 1], -np.inf))
+
+
+def told_apart(known: Floats, unknown: Floats) -> dict[str, float]:
+    """How well scores that should be high are told from those that should be low."""
+    known, unknown = np.sort(known), np.sort(unknown)
+    below = sum(unknown.searchsorted(known, side).mean() for side in ("left", "right"))
+    least_kept = known[int((1 - KEPT) * len(known) + 1e-9)]
+    return {
+        "auroc": float(below / 2 / len(unknown)),
+        "false_accepts": float(np.mean(unknown >= least_kept)),
     }

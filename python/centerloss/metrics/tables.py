@@ -1,6 +1,5 @@
 """Scoring features against a row for each class, however many classes there are."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,9 +10,10 @@ from centerloss.metrics.arrays import Floats, Labels, blocks, inverse_lengths, u
 CLASSES_AT_ONCE = 4096
 _FEATURES_AT_ONCE = 256
 _FEW = 10
+_NEVER = np.finfo(np.float32).min
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     """Each feature's best classes, best first. A tie goes to the earlier class."""
 
     rows: Labels  # (features, top); -1 where too few classes can be chosen.
@@ -21,18 +21,33 @@ class Found(NamedTuple):
     probabilities: Floats | None  # By softmax over all the classes, if asked for.
 
 
-@dataclass(frozen=True, eq=False)
 class ClassTable:
-    """Scores are `feature . row + bias`, or with `cosine`, `scale` times the cosine.
+    """A feature x scores `x . row + bias` ("dot"), `scale * cos(x, row)` ("cosine")
+    or `-|x - row|` ("distance").
 
-    Under `cosine` a row of zeros, a center that has not started, is never chosen.
-    `vectors` may be on disk, and is not copied.
+    Except under "dot", a row of zeros is a center that has not started, and is never
+    chosen. `vectors` may be on disk, and is not copied.
     """
 
-    vectors: Floats
-    bias: Floats | None = None
-    cosine: bool = False
-    scale: float = 1.0
+    def __init__(
+        self,
+        vectors: Floats,
+        scoring: str = "dot",
+        bias: Floats | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        self.vectors, self.scoring, self.scale = vectors, scoring, scale
+        self.cosine, self._bias = scoring == "cosine", bias
+
+    def with_rows(self, vectors: Floats, bias: Floats | None = None) -> "ClassTable":
+        return ClassTable(vectors, self.scoring, bias, self.scale)
+
+    @property
+    def bias(self) -> Floats | None:
+        """Under "distance", what makes `x . row + bias` largest for the nearest row."""
+        if self.scoring != "distance":
+            return self._bias
+        return self._half_squares(np.zeros(self.vectors.shape[1], np.float32))
 
     def search(
         self,
@@ -41,7 +56,7 @@ class ClassTable:
         *,
         softmax: bool = False,
         without: Labels | None = None,
-    ) -> Found:
+    ) -> Matches:
         """`without` names a row for each feature to pass over, or -1."""
         shape = len(features), min(top, len(self.vectors))
         rows, best = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
@@ -64,22 +79,51 @@ class ClassTable:
                     totals[part] *= np.exp(before - peak)
                     scores -= peak
                     totals[part] += np.exp(scores, out=scores).sum(1, keepdims=True)
+        if self.scoring == "distance":
+            rows[best <= _NEVER] = -1
+            for part in blocks(len(features), _FEATURES_AT_ONCE):
+                for place, chosen in enumerate(rows[part].T):
+                    gaps = features[part] - self.vectors[chosen]
+                    best[part, place] = -np.sqrt(np.vecdot(gaps, gaps))
+            best[rows < 0] = -np.inf
         probabilities = np.exp(best - best[:, :1]) / totals if softmax else None
-        return Found(rows, best, probabilities)
+        return Matches(rows, best, probabilities)
 
     def _scores(self, features: Floats, vectors: Floats, classes: slice) -> Floats:
-        scores: Floats = (unit(features) if self.cosine else features) @ vectors.T
+        """Under "distance" they are only in the right order."""
+        bias = self._bias
+        if self.cosine:
+            features = unit(features)
+        elif self.scoring == "distance":
+            origin, bias = self._centered
+            features = features - origin
+        scores: Floats = features @ vectors.T
         if self.cosine:
             factors = self._factors[classes]
             scores *= factors
-            scores[:, factors == 0] = -np.inf
-        if self.bias is not None:
-            scores += self.bias[classes]
+            scores[:, np.flatnonzero(factors == 0)] = -np.inf
+        if bias is not None:
+            scores += bias[classes]
         return scores
 
     @cached_property
     def _factors(self) -> Floats:
         return self.scale * inverse_lengths(self.vectors)
+
+    @cached_property
+    def _centered(self) -> tuple[Floats, Floats]:
+        """Distances are expanded about a point among the rows. About 0, an offset
+        that all features share would cancel the digits that tell them apart."""
+        first = self.vectors[:CLASSES_AT_ONCE]
+        origin = first.sum(axis=0) / max(int(first.any(axis=1).sum()), 1)
+        return origin, self._half_squares(origin)
+
+    def _half_squares(self, origin: Floats) -> Floats:
+        halves = np.empty(len(self.vectors), np.float32)
+        for part in blocks(len(halves)):
+            gaps, started = self.vectors[part] - origin, self.vectors[part].any(axis=1)
+            halves[part] = np.where(started, np.vecdot(gaps, gaps) / -2, _NEVER)
+        return halves
 
 
 def _merge(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,13 +50,21 @@ class Roc:
         _count(similarity[~same], bins[1])
         return cls.from_bins(bins[0], bins[1])
 
-    def at(self, far: float) -> dict[str, Any]:
-        """The best TAR within `far`; None where too few pairs could show that FAR."""
-        if far * self.different_pairs < 1 - 1e-9:
+    def at(self, far: float, lowest: float | None = None) -> dict[str, Any]:
+        """The best TAR within `far`, or None below the `lowest` rate that the pairs
+        support. By default that is the rate of one pair."""
+        if not supports(far, lowest or 1 / self.different_pairs):
             return {"far": far, "tar": None, "threshold": None}
-        index = np.searchsorted(self.far, far, side="right") - 1
-        tar, threshold = float(self.tar[index]), float(self.thresholds[index])
-        return {"far": far, "tar": tar, "threshold": threshold}
+        return {"far": far} | self.point(far)
+
+    def point(self, far: float) -> dict[str, float]:
+        """The least threshold with a FAR of at most `far` here, and its TAR."""
+        index = int(np.searchsorted(self.far, far, side="right")) - 1
+        threshold = self.thresholds[index]
+        if index + 1 < len(self.far):  # Down to the top of the next bin.
+            top = 1 - (1 - self.thresholds[index + 1]) * (1 - 2.0 ** (_SHIFT - 23))
+            threshold = min(threshold, top)
+        return {"tar": float(self.tar[index]), "threshold": float(threshold)}
 
     def rates(self, thresholds: Floats) -> tuple[Floats, Floats]:
         """The FARs and the TARs at `thresholds`."""
@@ -71,7 +79,9 @@ class Roc:
         columns = {"edges": edges, "same": same, "different": different}
         return {name: values.tolist() for name, values in columns.items()}
 
-    def summary(self, fars: Sequence[float]) -> dict[str, Any]:
+    def summary(
+        self, fars: Sequence[float], lowest: float | None = None
+    ) -> dict[str, Any]:
         grid = np.geomspace(1 / self.different_pairs, 1, 100)
         shown = np.unique(np.searchsorted(self.far, grid, side="right") - 1)
         area = np.diff(self.far) * (self.tar[1:] + self.tar[:-1]) / 2
@@ -79,55 +89,18 @@ class Roc:
             "same_pairs": self.same_pairs,
             "different_pairs": self.different_pairs,
             "auc": float(area.sum()),
-            "tar_at_far": [self.at(far) for far in fars],
+            "eer": float(np.interp(1, self.far + self.tar, self.far)),
+            "tar_at_far": [self.at(far, lowest) for far in fars],
+            "lowest_far": lowest,
+            "no_false_accept": self.point(0),
             "roc": {"far": self.far[shown].tolist(), "tar": self.tar[shown].tolist()},
         }
 
 
-class Neighbours:
-    """Of one kind of pair: how many fell in each bin, and each row's most similar."""
-
-    def __init__(self, rows: int) -> None:
-        self.bins = np.zeros(_BINS, np.int64)
-        self.row = np.full(rows, -1)
-        self.similarity = np.full(rows, -np.inf, np.float32)
-
-    def add(
-        self,
-        similarity: Floats,
-        first: Labels,
-        second: Labels,
-        mask: Mask | None = None,
-    ) -> None:
-        _count(similarity if mask is None else similarity[mask], self.bins)
-        if mask is not None:
-            similarity = np.where(mask, similarity, -np.inf)
-        for axis, rows, others in ((1, first, second), (0, second, first)):
-            peaks = similarity.max(axis=axis)
-            better = peaks > self.similarity[rows]
-            if better.any():
-                self.similarity[rows[better]] = peaks[better]
-                # Looking for the peaks is much faster than argmax down columns.
-                sought = np.expand_dims(np.where(better, peaks, np.nan), axis)
-                at = np.divmod(np.flatnonzero(similarity == sought), len(second))
-                self.row[rows[at[1 - axis]]] = others[at[axis]]
-
-
-@dataclass(frozen=True)
-class AllPairs:
-    same: Neighbours
-    different: Neighbours
+class AllPairs(NamedTuple):
     roc: Roc
-
-    @property
-    def right(self) -> Mask:
-        """Whether a row's most similar other row has its class. A tie is a miss."""
-        return self.same.similarity > self.different.similarity
-
-    @property
-    def rank1(self) -> float:
-        """Over the rows whose class has another row."""
-        return float(self.right[self.same.row >= 0].mean())
+    impostor: Labels  # Each row's most similar row of a later class, or -1,
+    similarity: Floats  # and their similarity.
 
 
 def all_pairs(features: Floats, labels: Labels) -> AllPairs:
@@ -135,31 +108,48 @@ def all_pairs(features: Floats, labels: Labels) -> AllPairs:
     # In class order, most pairs of blocks hold no same-class pair.
     order = np.argsort(labels, kind="stable")
     groups = [order[part] for part in blocks(len(order))]
-    same, different = Neighbours(len(labels)), Neighbours(len(labels))
+    same, different = np.zeros((2, _BINS), np.int64)
+    impostor, peaks = np.full(len(order), -1), np.full(len(order), -np.inf, np.float32)
     with progress("comparing", math.comb(len(groups) + 1, 2), "block") as bar:
         for index, first in enumerate(groups):
             left = unit(features[first])
             for second in groups[index:]:
                 similarity = left @ unit(features[second]).T
                 if labels[first[-1]] < labels[second[0]]:
-                    different.add(similarity, first, second)
+                    _count(similarity, different)
                 else:
                     matches = labels[first, None] == labels[None, second]
+                    later = labels[first, None] < labels[None, second]
                     once = ~np.tri(len(first), dtype=bool) if first is second else True
-                    same.add(similarity, first, second, matches & once)
-                    different.add(similarity, first, second, ~matches & once)
+                    _count(similarity[matches & once], same)
+                    _count(similarity[later], different)
+                    similarity[~later] = -np.inf
+                columns = similarity.argmax(axis=1)
+                values = similarity[np.arange(len(first)), columns]
+                better = values > peaks[first]
+                impostor[first[better]] = second[columns[better]]
+                peaks[first[better]] = values[better]
                 bar.update()
-    return AllPairs(same, different, Roc.from_bins(same.bins, different.bins))
+    return AllPairs(Roc.from_bins(same, different), impostor, peaks)
 
 
-def lowest_far(labels: Labels) -> float:
-    """The least false accept rate that these images can calibrate.
+def lowest_far(class_pairs: int, image_pairs: int) -> float:
+    """The least false accept rate that so many different-class pairs support.
 
-    Pairs from two classes are accepted together, so it is pairs of classes that count.
+    Pairs from two classes are accepted together, so pairs of classes count too.
     """
+    return min(max(2 / class_pairs, 10 / image_pairs), 1) if image_pairs else 1
+
+
+def lowest_far_of(labels: Labels) -> float:
+    """`lowest_far` for all pairs of these images."""
     sizes = np.unique(labels, return_counts=True)[1]
     different = (len(labels) ** 2 - int(np.square(sizes).sum())) // 2
-    return max(2 / math.comb(len(sizes), 2), 10 / different) if different else math.inf
+    return lowest_far(math.comb(len(sizes), 2), different)
+
+
+def supports(rate: float, lowest: float) -> bool:
+    return rate >= lowest * (1 - 1e-9)
 
 
 def fold_verdicts(similarity: Floats, same: Mask, folds: Labels) -> Mask:

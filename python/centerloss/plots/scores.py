@@ -1,6 +1,7 @@
 """The ROC, the similarities of pairs, the CMC curve and the confused classes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,22 @@ def draw_roc(
     path: Path,
     curves: Mapping[str, Mapping[str, Sequence[float]]],
     also: Iterable[str] = (),
+    lowest_far: float | None = None,
 ) -> None:
-    with new_figure(path, 5.5, 4.2, also=also) as figure:
-        axes = figure.add_subplot(xscale="log", ylim=(0, 1.01), title="ROC")
+    """Rates below `lowest_far` are shaded, as the data does not support them."""
+    with new_figure(path, 5.5, 4.2 + 0.22 * len(curves), also=also) as figure:
+        axes = figure.add_subplot(xscale="log", title="ROC")
         for title, curve in curves.items():
             far, tar = np.array(curve["far"]), np.array(curve["tar"])
             axes.plot(far[far > 0], tar[far > 0], label=title)
+        # Only the rates that occur, with room above, so a good curve is off the frame.
+        span = max(1 - axes.dataLim.ymin, 0.01)
         axes.set(xlabel="false accept rate", ylabel="true accept rate")
+        axes.set(xlim=axes.get_xlim(), ylim=(1 - 1.05 * span, 1 + 0.05 * span))
+        if lowest_far and lowest_far > (left := axes.get_xlim()[0]):
+            axes.axvspan(left, lowest_far, color="0.9", label="too few pairs to tell")
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+        figure.legend(loc="outside lower center", frameon=False)
 
 
 def draw_similarities(
@@ -58,3 +66,24 @@ def draw_confusions(path: Path, pairs: Sequence[Mapping[str, Any]]) -> None:
         axes.locator_params(axis="x", integer=True)
         axes.set_xlabel("images")
         axes.invert_yaxis()
+
+
+def draw_confusion_matrix(path: Path, matrix: Mapping[str, Mapping[str, int]]) -> None:
+    """`matrix` has counts by true, then predicted class. Rows are drawn as shares."""
+    classes = list(dict.fromkeys(chain(matrix, *matrix.values())))
+    counts = np.array([[row.get(c, 0) for c in classes] for row in matrix.values()])
+    shares, names = counts / counts.sum(1, keepdims=True), list(map(literal, classes))
+    longest = max(map(len, names))
+    side = 2.2 + 0.34 * len(names) + 0.08 * longest
+    with new_figure(path, side + 1, side, names) as figure:
+        axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        for row, column in np.argwhere(counts).tolist():
+            colour, count = (
+                "w" if shares[row, column] > 0.5 else "k",
+                counts[row, column],
+            )
+            axes.text(column, row, count, c=colour, size=7, ha="center", va="center")
+        axes.set_xticks(range(len(names)), names, rotation=90 * (longest > 3))
+        axes.set_yticks(range(len(matrix)), names[: len(matrix)])
+        figure.colorbar(image, label="share of the true class's images", shrink=0.7)
