@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define KERNELS_HOST_DEVICE __host__ __device__ inline
 #else
-#define KERNELS_HOST_DEVICE
+#define KERNELS_HOST_DEVICE inline
 #endif
 
 // Compiles a function for AVX-512, for AVX2 with FMA and for any x86-64. The
