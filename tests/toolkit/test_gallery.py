@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from samples import pattern, run_cli, write_folders
+from samples import TINY, face_scene, pattern, run_cli, write_detector, write_folders
 from sklearn.metrics.pairwise import cosine_similarity
 
 import centerloss
@@ -251,3 +251,37 @@ def test_files_of_one_name_do_not_make_two_people_one(trained, tmp_path):
         gallery.enrol(tmp_path / "bob")
     gallery.enrol(tmp_path)
     assert gallery.classes == ("1", "ann", "bob")
+
+
+def test_each_face_in_a_photo_gets_an_answer_and_its_box(tmp_path):
+    scenes = [face_scene(kind, index=i) for kind in range(4) for i in range(4)]
+    options = {
+        "fit": "face",
+        "size": 28,
+        "detector": write_detector(tmp_path / "d.onnx"),
+    }
+    centerloss.convert(
+        (scenes, np.repeat(list("abcd"), 4)), tmp_path / "data", **options
+    )
+    model = centerloss.train(tmp_path / "data", tmp_path / "run", **TINY)
+    photos = {"b": [1], "d": [3], "empty": [], "group": [3, 1]}
+    for name, kinds in photos.items():
+        Image.fromarray(face_scene(*kinds, index=9)).save(tmp_path / f"{name}.png")
+    files = [tmp_path / f"{name}.png" for name in photos]
+    said = run_cli("enrol", "run", "staff", *files, cwd=tmp_path, status=1).stderr
+    assert "no face" in said and "2 faces" in said and "not enrolled: 2" in said
+    left, right = (16, 24, 128, 136), (144, 24, 256, 136)
+    gallery = Gallery.open(tmp_path / "staff", model)
+    for found in model.predict(files[1:]), gallery.predict(files[1:], far=1):
+        assert [[(p.name, p.box) for p in each] for each in found] == [
+            [("d", left)],
+            [],
+            [("d", left), ("b", right)],
+        ]
+    printed = run_cli("predict", "run", "group.png", "--show", cwd=tmp_path).stdout
+    boxes = [line.split("\t")[-1] for line in printed.splitlines()]
+    assert boxes == ["16,24,128,136", "144,24,256,136"]
+    assert len(list(tmp_path.glob("shown/*-group.png"))) == 2
+    for image in files[2:]:
+        with pytest.raises(Error, match="face"):
+            model.verify(files[0], image, 0.5)

@@ -15,6 +15,7 @@ from centerloss.evaluation import summary
 from centerloss.report import log
 
 _SUSPECTS_PRINTED = 10
+_HEADINGS = {"name": "class", "similarity": "cosine similarity"}
 _SCORES = click.Choice(["distance", "probability", "similarity"])
 
 
@@ -144,7 +145,8 @@ def predict(
     """Name the class of each image, or say "unknown".
 
     Prints the image, the class, its probability and the cosine similarity to its
-    center, with tabs between.
+    center, with tabs between. The distance follows if "unknown" goes by that, and
+    then, for a face, its box.
     """
     from tqdm import tqdm
 
@@ -161,19 +163,29 @@ def predict(
         rest = {"root": rest["root"]}
     if show:
         model.show(images, show, **given(rest))
+    columns = ["image", "name", "probability", "similarity"]
+    held = None if gallery else model.rejection
+    columns += ["distance"] * (limits.get("score", held and held.score) == "distance")
+    columns += ["box"] * (model.run.format.fit == "face")
     write, unreadable = tqdm.write if sys.stdout.isatty() else print, 0
     for index, ranked in enumerate(
         chooser.predictions(images, **limits, **given(rest))
     ):
         if not index:
-            log.info("image\tclass\tprobability\tcosine similarity")
+            log.info("\t".join(_HEADINGS.get(name, name) for name in columns))
         unreadable += not ranked
         for found in ranked:
-            numbers = found.probability, found.similarity
-            cells = ["-" if value is None else f"{value:.4f}" for value in numbers]
-            write("\t".join([*map(summary.field, (found.image, found.name)), *cells]))
+            write("\t".join(_cell(getattr(found, name)) for name in columns))
     if unreadable:
-        raise click.ClickException(f"unreadable images, with no answer: {unreadable:,}")
+        raise click.ClickException(f"images with no answer: {unreadable:,}")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "-" if value is None else summary.field(value)
 
 
 @click.command()
@@ -240,6 +252,33 @@ def enrol(gallery: Path, images: tuple[Path, ...], **rest: Any) -> None:
         f"Added {added:,} images. {gallery} now has {enrolled.counts.sum():,} images "
         f"of {len(enrolled.classes):,} classes{last and f', ending with {last}'}"
     )
+    if enrolled.unreadable:
+        raise click.ClickException(f"images not enrolled: {enrolled.unreadable:,}")
 
 
-COMMANDS = [evaluate, suspects, embed, predict, calibrate, verify, enrol]
+@click.command()
+@click.argument("paths", metavar="[RUN] DATA", type=EXISTING, nargs=-1, required=True)
+@click.argument("out", type=PATH)
+@options.weights
+@options.gpu
+@class_names
+@reading
+@options.overwrite
+def whiten(paths: tuple[Path, ...], out: Path, **rest: Any) -> None:
+    """Add the linear layer that minimizes center loss on DATA, as the new run OUT.
+
+    It prints the figures before and after on new classes, and writes no worse model.
+    Plain vectors need no RUN.
+    """
+    from centerloss.files import read_json
+    from centerloss.training.whitening import REPORT, report_text, whiten
+
+    if len(paths) > 2:
+        raise click.UsageError("give RUN, DATA and OUT, or for vectors DATA and OUT")
+    settings = {key: rest.pop(key) for key in ("weights", "gpu")}
+    model = centerloss.Model(paths[0], **settings) if len(paths) == 2 else None
+    whiten(model, paths[-1], out, **given(rest))
+    click.echo(f"{report_text(read_json(out / REPORT))}\nSee {out}")
+
+
+COMMANDS = [whiten, evaluate, suspects, embed, predict, calibrate, verify, enrol]

@@ -14,6 +14,7 @@ from centerloss.inference import calibration, rejection
 from centerloss.inference.calibration import Calibration
 from centerloss.inference.model import Model
 from centerloss.inference.rejection import Rejection
+from centerloss.metrics.arrays import sample_by_class
 from centerloss.metrics.verification import all_pairs, lowest_far_of
 from centerloss.report import log
 
@@ -79,7 +80,9 @@ def _for_pairs(
     usable = (source.labels >= 0) & ~exposure.named(source)
     left_out = len(source) - int(usable.sum())
     if usable.any():
-        found = model.embedded(_sample(source.select(usable)).compact())
+        source = source.select(usable)
+        sample = source.select(sample_by_class(source.labels, MOST_IMAGES, 2))
+        found = model.embedded(sample.compact())
         usable = ~exposure.trained(found).classes
         left_out += int((~usable).sum())
     if not usable.any():
@@ -137,15 +140,3 @@ def _for_classes(
     found = found.select(usable)
     known = rejection.sureness(ranker.measure(found.blobs)[1], score)
     return Rejection(score, keep, computed_on(model, found), np.sort(known))
-
-
-def _sample(source: Source) -> Source:
-    """At most MOST_IMAGES, taken two at a time from as many classes as possible."""
-    if len(source) <= MOST_IMAGES:
-        return source
-    random = np.random.default_rng(0)
-    labels = random.permutation(len(source.classes))[source.labels]
-    order = np.lexsort((random.random(len(source)), labels))
-    place = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    chosen = order[np.argsort(place // 2, kind="stable")[:MOST_IMAGES]]
-    return source.select(np.sort(chosen))

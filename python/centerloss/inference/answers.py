@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from centerloss.data.faces import Faces
 from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.inference.embedded import Output
 from centerloss.inference.rejection import sign
 from centerloss.metrics.arrays import Floats, Labels, blocks, similarities
 from centerloss.metrics.tables import ClassTable
+from centerloss.preparation.prepare import Box
 
 UNKNOWN = "unknown"
 _BATCHES_AT_ONCE, _ANSWERS_AT_ONCE = 32, 2**18
@@ -27,6 +30,7 @@ class Prediction:
     probability: float | None  # By softmax; None when chosen by the centers.
     distance: float | None  # Euclidean, to the class's center; None without centers.
     similarity: float | None  # The cosine with that center.
+    box: Box | None = None  # Of a face in its photo: left, top, right, bottom.
 
 
 class Verdict(NamedTuple):
@@ -119,6 +123,19 @@ class Ranker:
                 done = row + 1
                 yield ranked
         yield from ([] for _ in range(done, len(source)))
+
+
+def by_image(
+    faces: Faces, found: Iterable[list[Prediction]]
+) -> Iterator[list[Prediction]]:
+    """`found` has a list for each face. Those of one image are joined, with boxes."""
+    each = zip(faces.rows.tolist(), faces.boxes, found, strict=True)
+    for _, group in groupby(each, itemgetter(0)):
+        yield [
+            replace(answer, box=box) if box else answer
+            for _, box, ranked in group
+            for answer in ranked
+        ]
 
 
 def accepted(

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -43,6 +44,7 @@ class Gallery:
         self.model = model
         self.centers = Centers([], np.zeros((0, model.feature_width if model else 0)))
         self.own_threshold: float | None = None  # Used in place of a calibrated one.
+        self.unreadable = 0  # The images that the last `enrol` had to leave out.
         self._images = np.zeros(0, _IMAGE)
         self._thresholds: dict[str, float] = {}
         self._revision = ""  # Of the folder that this was last read from or saved to.
@@ -117,6 +119,7 @@ class Gallery:
         if name is None:  # Junk and distractors are nobody.
             source = source.select(source.labels >= UNLABELLED)
         found = self._model.embedded(named(source, name))
+        self.unreadable = len(source) - len(found)
         by_file = (source.labels[found.rows] < 0) & (name is None)
         return self._add(found.source, found.features, found.hashes, by_file)
 
@@ -290,8 +293,7 @@ class Gallery:
         model, limit = self._model, self.announce_threshold(far, threshold)
         source = open_images(images, model.run.format, **reading)
         ranker = self._ranker(model.run.feature)
-        for ranked in ranker.rank_all(source, model.outputs(source), top):
-            yield _above(ranked, limit)
+        return model.answers(source, ranker, top, partial(_above, limit))
 
     def search(
         self,
@@ -304,7 +306,7 @@ class Gallery:
         """`predict` for ready features. Each `image` is the number of a row."""
         rows, limit = as_features(features), self.announce_threshold(far, threshold)
         found = self._ranker("").rank(map(str, range(len(rows))), {"": rows}, top)
-        return [_above(ranked, limit) for ranked in found]
+        return [_above(limit, ranked) for ranked in found]
 
     def _ranker(self, blob: str) -> Ranker:
         return Ranker(self.classes, None, Lookup(blob, self.centers.table))
@@ -315,5 +317,5 @@ def is_gallery(path: Path) -> bool:
     return (path / MARKER).is_file()
 
 
-def _above(ranked: list[Prediction], limit: float) -> list[Prediction]:
+def _above(limit: float, ranked: list[Prediction]) -> list[Prediction]:
     return answers.accepted(ranked, "similarity", limit) or answers.as_unknown(ranked)

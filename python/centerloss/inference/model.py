@@ -1,6 +1,6 @@
 """A trained run put to use: a net, and its named class tables."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from centerloss.data.batches import Batch, UnreadableImage, read_batches
+from centerloss.data.faces import each_face
 from centerloss.data.opening import Data, Input, Inputs, open_data, open_images
 from centerloss.data.source import Source
 from centerloss.errors import Error
@@ -295,7 +296,9 @@ class Model:
     def show(self, images: Inputs, out: PathLike, **reading: Any) -> None:
         """Write each image as the net sees it, as a PNG file in the folder `out`."""
         source = open_images(images, self.run.format, **reading)
-        write_pictures(source, self.run.format, Path(out))
+        write_pictures(
+            each_face(source, self.run.format).source, self.run.format, Path(out)
+        )
 
     @property
     def ranker(self) -> Ranker:
@@ -314,7 +317,8 @@ class Model:
         """Each image's `top` classes; none for an image that cannot be read.
 
         They go by the classifier. With `centers`, or if the model has no classifier,
-        they go by the nearest center. The options are those of `predictions`.
+        they go by the nearest center. A photo of several faces has `top` for each,
+        from left to right. The options are those of `predictions`.
         """
         return list(self.predictions(images, top, centers, **options))
 
@@ -342,9 +346,25 @@ class Model:
             lookup = Lookup(self._center_blob, centers.table)
             ranker, held = Ranker(centers.classes, None, lookup), None
         score, limit = rejection.rule(held, ranker.measures, keep, threshold, score)
-        for ranked in ranker.rank_all(source, self.outputs(source, ranker.blobs), top):
+
+        def decide(ranked: list[Prediction]) -> list[Prediction]:
             known = limit is None or answers.accepted(ranked[:1], score, limit)
-            yield ranked if known else answers.as_unknown(ranked)
+            return ranked if known else answers.as_unknown(ranked)
+
+        return self.answers(source, ranker, top, decide)
+
+    def answers(
+        self,
+        source: Source,
+        ranker: Ranker,
+        top: int,
+        decide: Callable[[list[Prediction]], list[Prediction]],
+    ) -> Iterator[list[Prediction]]:
+        """What `decide` makes of each image's ranking, or of each face's in it."""
+        faces = each_face(source, self.run.format)
+        outputs = self.outputs(faces.source, ranker.blobs)
+        found = map(decide, ranker.rank_all(faces.source, outputs, top))
+        return answers.by_image(faces, found)
 
     def verify(
         self, first: Input, second: Input, threshold: float | None = None

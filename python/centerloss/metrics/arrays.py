@@ -47,6 +47,17 @@ def rows_of(names: Iterable[str], classes: Iterable[str]) -> Labels:
     return np.array([rows.get(name, -1) for name in names], np.int64)
 
 
+def sample_by_class(labels: Labels, most: int, together: int) -> Mask:
+    """At most `most` rows, taken `together` at a time from as many classes as fit."""
+    random = np.random.default_rng(0)
+    labels = random.permutation(labels.max() + 1)[labels]
+    order = np.lexsort((random.random(len(labels)), labels))
+    place = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    chosen = np.zeros(len(labels), bool)
+    chosen[order[np.argsort(place // together, kind="stable")[:most]]] = True
+    return chosen
+
+
 def as_features(values: Any, name: str = "the features") -> NDArray[np.float32]:
     """A caller's array or tensor as finite float32 rows."""
     if hasattr(values, "detach"):  # A PyTorch tensor, on any device and of any type.
