@@ -20,7 +20,7 @@ from caffe import params as P
 from caffe.proto import caffe_pb2
 from centerloss.data.dataset import Dataset, find_datasets
 from centerloss.metrics.verification import all_pairs
-from centerloss.nets.backbones import build_body
+from centerloss.nets.body import build_body
 from centerloss.objectives.base import XAVIER
 from centerloss.recipe import Recipe
 

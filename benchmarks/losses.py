@@ -23,7 +23,7 @@ import caffe
 from caffe import layers as L
 from caffe.proto import caffe_pb2
 from centerloss.data.images import ImageFormat
-from centerloss.nets.backbones import build_body
+from centerloss.nets.body import build_body
 from centerloss.nets.head import add_joint_head
 from centerloss.nets.loading import as_file
 from centerloss.objectives.base import XAVIER

@@ -20,20 +20,27 @@ if TYPE_CHECKING:
     from centerloss.errors import Error as Error
     from centerloss.evaluation.calibrate import calibrate as calibrate
     from centerloss.evaluation.evaluate import evaluate as evaluate
+    from centerloss.evaluation.features import evaluate_features as evaluate_features
     from centerloss.evaluation.suspects import find_suspects as find_suspects
     from centerloss.inference.answers import UNKNOWN as UNKNOWN
+    from centerloss.inference.enrolling import enrol as enrol
     from centerloss.inference.gallery import Gallery as Gallery
     from centerloss.inference.model import Model as Model
+    from centerloss.interchange.export import export as export
     from centerloss.interchange.importing import import_model as import_model
+    from centerloss.interchange.onnx_import import import_onnx as import_onnx
     from centerloss.metrics.centers import Centers as Centers
     from centerloss.nets.builder import build_prototxts as build_prototxts
     from centerloss.nets.head import add_joint_head as add_joint_head
     from centerloss.recipe import Recipe as Recipe
+    from centerloss.training.estimator import Embedder as Embedder
     from centerloss.training.train import train as train
+    from centerloss.training.whitening import whiten as whiten
 
 _HOMES = {
     "Centers": "metrics.centers",
     "Dataset": "data.dataset",
+    "Embedder": "training.estimator",
     "Error": "errors",
     "Gallery": "inference.gallery",
     "Model": "inference.model",
@@ -46,12 +53,18 @@ _HOMES = {
     "convert": "data.conversion",
     "convert_digits": "data.conversion",
     "download_mnist": "data.readers.mnist",
+    "enrol": "inference.enrolling",
     "evaluate": "evaluation.evaluate",
+    "evaluate_features": "evaluation.features",
+    "export": "interchange.export",
     "find_suspects": "evaluation.suspects",
     "import_model": "interchange.importing",
+    "import_onnx": "interchange.onnx_import",
     "train": "training.train",
+    "whiten": "training.whitening",
 }
-__all__ = list(_HOMES)
+# A star import must not need an extra.
+__all__ = [name for name in _HOMES if name != "Embedder"]
 
 
 def __getattr__(name: str) -> Any:
@@ -61,4 +74,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)
