@@ -19,6 +19,7 @@ from caffe import layers as L
 from caffe import params as P
 from caffe.proto import caffe_pb2
 from centerloss.data.dataset import Dataset, find_datasets
+from centerloss.metrics.retrieval import leave_one_out
 from centerloss.metrics.verification import all_pairs
 from centerloss.nets.body import build_body
 from centerloss.objectives.base import XAVIER
@@ -123,9 +124,11 @@ def measure(head: str, train: Dataset, test: Dataset) -> str:
     seconds = time.process_time() - start
     embedder.share_with(solver.net)
     batches = [embedder.forward()["feature"].copy() for _ in range(0, len(test), BATCH)]
-    pairs = all_pairs(np.concatenate(batches)[: len(test)], test.labels)
+    features = np.concatenate(batches)[: len(test)]
+    pairs = all_pairs(features, test.labels)
+    rank1 = leave_one_out(features, test.labels).summary()["rank1"]
     tar = pairs.roc.at(FAR)["tar"]
-    return f"| {head} | {pairs.rank1:.1%} | {tar:.1%} | {seconds:.0f} |"
+    return f"| {head} | {rank1:.1%} | {tar:.1%} | {seconds:.0f} |"
 
 
 def main() -> None:

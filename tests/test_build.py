@@ -68,7 +68,7 @@ def test_wrong_hash(tmp_path):
 
 def test_patch_that_does_not_apply(tmp_path, build):
     result = configure(tmp_path, CAFFE_SOURCE=build / "caffe-source")
-    assert "001-current-libraries.patch does not apply" in refusal(result, SET_SOURCE)
+    assert "01-current-toolchain.patch does not apply" in refusal(result, SET_SOURCE)
 
 
 def test_upstream_serves_when_apt_does_not(tmp_path, build, original, program):

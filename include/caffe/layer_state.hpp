@@ -19,8 +19,8 @@ class LayerState {
   virtual void Clear() = 0;
   /// If the stage is a gradient, its sum of squares, for clip_gradients.
   virtual double SquaredGradient() { return 0; }
-  /// Throws if the stage must not be committed. The net checks every state
-  /// before it commits any.
+  /// Throws if the stage must not be committed, and takes any memory that
+  /// Commit will need. Every state is checked before any is committed.
   virtual void Check() {}
   /// Applies the stage to the blobs, and empties it. It must not refuse.
   virtual void Commit() = 0;

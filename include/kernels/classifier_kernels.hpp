@@ -8,6 +8,7 @@
 
 #ifndef __CUDACC__
 #include "kernels/exp.hpp"
+#include "kernels/update_rule.hpp"
 #endif
 
 // The row kernels (rows.hpp) of classifier_layer.hpp and sampled_rows.hpp.
@@ -143,15 +144,10 @@ struct SquareRows {
   }
 };
 
-enum class Method { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam };
-
-/// The update of Caffe's solver of that name, for the rows of these classes.
+/// The solver's update, for the rows of these classes.
 template <typename T>
 struct UpdateRows {
-  Method method;
-  /// `keep` is the share of its running mean of squares that a step keeps.
-  T rate, momentum, keep, delta;
-  T gradient_scale, l2_decay, l1_decay;
+  UpdateRule<T> rule;
   int dim;
   const int* classes;
   const T* gradients;
@@ -161,50 +157,9 @@ struct UpdateRows {
   KERNELS_HOST_DEVICE void operator()(int row, Lanes lanes) const {
     const long start = long{classes[row]} * dim;
     const T* gradient = gradients + long{row} * dim;
-    // `change` takes the gradient, its history and the place of both.
-    const auto update = [&](auto change) {
-      lanes.For(dim, [&](int k) {
-        T& w = table[start + k];
-        const T g = gradient_scale * gradient[k] + l2_decay * w +
-                    l1_decay * T((w > 0) - (w < 0));
-        w -= change(g, history[start + k], start + k);
-      });
-    };
-    const auto mean_square = [&](T& mean, T value) {
-      return mean = keep * mean + (1 - keep) * value * value;
-    };
-    switch (method) {
-      case Method::kSgd:
-        return update(
-            [&](T g, T& h, long) { return h = momentum * h + rate * g; });
-      case Method::kNesterov:
-        return update([&](T g, T& h, long) {
-          h = momentum * h + rate * g;
-          return momentum * h + rate * g;
-        });
-      case Method::kAdaGrad:
-        return update([&](T g, T& h, long) {
-          return rate * g / (std::sqrt(h += g * g) + delta);
-        });
-      case Method::kRmsProp:
-        return update([&](T g, T& h, long) {
-          return rate * g / (std::sqrt(mean_square(h, g)) + delta);
-        });
-      case Method::kAdaDelta:
-        return update([&](T g, T& h, long at) {
-          T& moves = second_history[at];
-          const T move =
-              g * std::sqrt((moves + delta) / (mean_square(h, g) + delta));
-          mean_square(moves, move);
-          return rate * move;
-        });
-      case Method::kAdam:
-        return update([&](T g, T& h, long at) {
-          h = momentum * h + (1 - momentum) * g;
-          return rate * h /
-                 (std::sqrt(mean_square(second_history[at], g)) + delta);
-        });
-    }
+    rule.Apply(table, history, second_history, [&](auto update) {
+      lanes.For(dim, [&](int k) { update(start + k, gradient[k]); });
+    });
   }
 };
 

@@ -93,6 +93,14 @@ void BindNet(py::module_& module) {
            [](Net& net, const Path& file) {
              net.CopyTrainedLayersFromHDF5(file);
            })
+      .def("_clear_states",
+           [](Net& net) {
+             for (auto* state : net.states()) state->Clear();
+           })
+      .def_property_readonly("_rates", &Net::params_lr)
+      .def_property_readonly("_layer_need_backward", &Net::layer_need_backward)
+      .def_property_readonly("_bottom_need_backward",
+                             &Net::bottom_need_backward)
       .def("_bottom_ids", &Net::bottom_ids)
       .def("_top_ids", &Net::top_ids)
       .def("_set_input_arrays", &SetInputArrays)

@@ -4,6 +4,7 @@ from caffe._caffe import NCCL as NCCL
 from caffe._caffe import AdaDeltaSolver as AdaDeltaSolver
 from caffe._caffe import AdaGradSolver as AdaGradSolver
 from caffe._caffe import AdamSolver as AdamSolver
+from caffe._caffe import Diverged as Diverged
 from caffe._caffe import Error as Error
 from caffe._caffe import Layer as Layer
 from caffe._caffe import NesterovSolver as NesterovSolver
@@ -12,6 +13,7 @@ from caffe._caffe import RMSPropSolver as RMSPropSolver
 from caffe._caffe import SGDSolver as SGDSolver
 from caffe._caffe import Timer as Timer
 from caffe._caffe import __version__ as __version__
+from caffe._caffe import cpu_count as cpu_count
 from caffe._caffe import get_solver as get_solver
 from caffe._caffe import gpu_count as gpu_count
 from caffe._caffe import has_nccl as has_nccl

@@ -38,6 +38,21 @@ def image(values: ArrayLike, channels: Sequence[int] = ()) -> Array:
     return array
 
 
+def load_image(file: Any, color: bool) -> Array:
+    """A file's first frame as height x width x 3 or 1, from 0 to 1, without alpha."""
+    import imageio.v3
+    import skimage.color
+    import skimage.util
+
+    pixels = image(skimage.util.img_as_float(imageio.v3.imread(file, index=0)))
+    if pixels.shape[2] < 3:
+        pixels = pixels[:, :, :1].repeat(3 if color else 1, axis=2)
+    elif not color:
+        opaque = skimage.color.rgba2rgb(pixels) if pixels.shape[2] == 4 else pixels
+        pixels = image(skimage.color.rgb2gray(opaque))
+    return pixels[:, :, :3].astype(np.float32)
+
+
 def one_input(name: str, values: ArrayLike, channels: int) -> Array:
     """One image of any size as a net holds it: channels x height x width."""
     return fitted(name, values, (channels, *np.shape(values)[-2:]))

@@ -8,10 +8,12 @@ import importlib
 import os
 
 _chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-if not _chosen:
-    os.environ["GOMP_SPINCOUNT"] = "1500"  # As in src/caffe/system/threads.cpp.
+# Some tens of microseconds: most gaps between kernels, and little to waste.
+SETTINGS = {} if _chosen else {"GOMP_SPINCOUNT": "1500"}
+
+os.environ.update(SETTINGS)
 try:
     importlib.import_module("caffe._caffe")
 finally:
-    if not _chosen:
-        del os.environ["GOMP_SPINCOUNT"]
+    for _name in SETTINGS:
+        del os.environ[_name]

@@ -48,9 +48,3 @@ def _run_caffe() -> int:
             sys.argv.append("-minloglevel=1")
         arguments = [os.fsencode(argument) for argument in sys.argv]
         return _caffe._run_tool(arguments, world if world.size > 1 else None)
-
-
-def tool() -> None:
-    """Run the native tool that has the name of this command."""
-    binary = Path(__file__).with_name("bin") / Path(sys.argv[0]).name
-    os.execv(binary, sys.argv)

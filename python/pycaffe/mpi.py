@@ -109,10 +109,14 @@ class World:
                 if self._stopped:
                     self._comm.Barrier()
 
-    def _stop_if_asked(self) -> None:
-        if self._comm and self._comm.allreduce(self._asked_to_stop):
+    def _all_gather(self, mine: bytes = b"") -> list[bytes]:
+        """Every rank's bytes. If one rank was asked to stop, all raise here."""
+        assert self._comm
+        gathered = self._comm.allgather((mine, self._asked_to_stop))
+        if any(asked for _, asked in gathered):
             self._asked_to_stop, self._stopped = False, True
             raise KeyboardInterrupt
+        return [part for part, _ in gathered]
 
     def _leave(self, status: int) -> None:
         """What the interpreter's exit would do for MPI."""
@@ -130,7 +134,10 @@ class World:
         # Thread pools that each take all of the same cores spin against each other.
         sharing = sum(bool(cores & theirs) for theirs in neighbours.allgather(cores))
         if "OMP_NUM_THREADS" not in os.environ:
-            _caffe._set_threads(max(1, len(cores) // sharing))
+            # A quota is the container's, so it is shared by all the ranks in it.
+            limited = _caffe.cpu_count() < len(cores)
+            share = _caffe.cpu_count() // (neighbours.size if limited else sharing)
+            _caffe._set_threads(max(1, share))
 
     def _replicate(
         self,
@@ -155,12 +162,14 @@ class World:
             solver.restore(snapshot)
         if self._comm:
             self._snapshots = param.snapshot_after_train
-            _join(self._comm, solver, self._stop_if_asked)
+            _join(self._comm, solver, self._all_gather)
         return solver
 
 
 def _join(
-    comm: MPI.Intracomm, solver: _caffe.SGDSolver, on_start: Callable[[], None]
+    comm: MPI.Intracomm,
+    solver: _caffe.SGDSolver,
+    all_gather: Callable[..., list[bytes]],
 ) -> None:
     """Start every rank from rank 0's state, and keep them together."""
     from mpi4py import MPI
@@ -183,8 +192,8 @@ def _join(
             comm.Allreduce(MPI.IN_PLACE, gradient)
             gradient *= 1 / comm.size
 
-    solver.add_callback(on_start, average_gradients)
-    _caffe._join(solver, comm.allgather)
+    solver.add_callback(all_gather, average_gradients)
+    _caffe._join(solver, all_gather)
 
 
 def _broadcast_data(comm: MPI.Intracomm, blobs: Iterable[_caffe.Blob]) -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from google.protobuf.text_format import ParseError
 
+from caffe import _waits
+
 _BIN = Path(__file__).with_name("bin")
 
 
 def run_binary() -> None:
     """Run the native tool that has the name of this command."""
-    os.execv(_BIN / Path(sys.argv[0]).name, sys.argv)
+    os.execve(_BIN / Path(sys.argv[0]).name, sys.argv, os.environ | _waits.SETTINGS)
 
 
 def run_script() -> None:

@@ -6,7 +6,6 @@
 
 namespace kernels {
 
-
 // A Feistel network permutes the numbers of 2 * half bits. Following it until
 // it lands below `count` permutes those.
 uint64_t Shuffled(uint64_t key, uint64_t index, uint64_t count) {

@@ -3,12 +3,9 @@
 #include <cstdio>
 #include <exception>
 
-#include "caffe/system/threads.hpp"
-
 int CaffeToolMain(int argc, char** argv);
 
 int main(int argc, char** argv) {
-  caffe::RestartWithShortWaits(argv);
   try {
     return CaffeToolMain(argc, argv);
   } catch (const std::exception& error) {

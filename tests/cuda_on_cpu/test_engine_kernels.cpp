@@ -198,24 +198,6 @@ TEST(EmulatedEngines, OnlyTheSameWorkIsReplayed) {
   EXPECT_EQ(total[0], 25);
 }
 
-TEST(EmulatedEngines, SgdOverMoreParametersThanOneLaunchTakes) {
-  ExpectSameOnBoth(Type::kFloat, [](Device& device) {
-    std::minstd_rand random(1);
-    std::vector<Values> arrays(3 * 66);
-    std::vector<SgdUpdate> updates;
-    for (int i = 0; i < 66; ++i) {
-      const int count = i < 65 ? 3 * i : 5000;
-      for (int k = 0; k < 3; ++k) arrays[3 * i + k] = Draw(random, count);
-      updates.push_back({arrays[3 * i].data(), arrays[3 * i + 1].data(),
-                         arrays[3 * i + 2].data(), count, 0.9, 0.1, 0.5,
-                         i % 2 * 0.1f});
-    }
-    dynamic_cast<CpuDevice*>(&device) ? UpdateOnCpu(updates)
-                                      : UpdateOnGpu(updates);
-    return arrays;
-  });
-}
-
 }  // namespace
 }  // namespace engine
 }  // namespace caffe

@@ -177,9 +177,13 @@ TEST_P(EmulatedRows, SampledUpdate) {
       run(AddRows<T>{width, 4, a.Uniform(count), a.Ints({2, 4, 0, 5}), sums},
           4);
       run(SquareRows<T>{width, sums, a.Uniform(kRows)}, kRows);
-      run(UpdateRows<T>{method, 0.1, 0.9, 0.95, 1e-6, 0.5, 0.01, 0.02, width,
-                        a.Ints({11, 0, 4, 5, 2, 9}), sums, a.Uniform(2 * count),
-                        a.Positive(2 * count), a.Positive(2 * count)},
+      run(UpdateRows<T>{{method, 0.1, 0.9, 0.95, 1e-6, 0.5, 0.01, 0.02},
+                        width,
+                        a.Ints({11, 0, 4, 5, 2, 9}),
+                        sums,
+                        a.Uniform(2 * count),
+                        a.Positive(2 * count),
+                        a.Positive(2 * count)},
           kRows);
     });
   }

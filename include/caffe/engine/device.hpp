@@ -201,29 +201,6 @@ std::unique_ptr<Device> MakeCpuDevice();
 /// In GPU builds. With `graphs`, the work is replayed as CUDA graphs.
 std::unique_ptr<Device> MakeGpuDevice(bool graphs);
 
-/// One parameter's step:
-///
-///     history = momentum history + rate (diff_scale diff + decay data)
-///     diff = history
-///     data -= history
-struct SgdUpdate {
-  float *data, *diff, *history;
-  int count;
-  float momentum, rate, diff_scale, decay;
-
-  KERNELS_HOST_DEVICE KERNELS_INLINED void Apply(int64_t i) const {
-    // Without decay an infinite weight, such as a mask's, must stay out of it.
-    const float pull = decay != 0 ? decay * data[i] : 0;
-    const float step =
-        momentum * history[i] + rate * (diff_scale * diff[i] + pull);
-    history[i] = diff[i] = step;
-    data[i] -= step;
-  }
-};
-
-void UpdateOnCpu(const std::vector<SgdUpdate>& updates);
-void UpdateOnGpu(const std::vector<SgdUpdate>& updates);
-
 }  // namespace caffe::engine
 
 #endif  // CAFFE_ENGINE_DEVICE_HPP_

@@ -5,43 +5,19 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
+#include "kernels/bfloat.hpp"
 #include "kernels/parallel.hpp"
 
 namespace caffe::engine {
 
+using kernels::Bfloat, kernels::Load, kernels::Store;
 using kernels::CeilDiv, kernels::ForEachPiece, kernels::kWorthProducts,
     kernels::kWorthThreads, kernels::ParallelFor;
 
 enum class Type { kFloat, kBfloat };
 
-/// The upper half of a float.
-enum class Bfloat : uint16_t {};
-
 constexpr size_t SizeOf(Type type) { return type == Type::kFloat ? 4 : 2; }
-
-KERNELS_HOST_DEVICE KERNELS_INLINED float Load(float value) { return value; }
-
-KERNELS_HOST_DEVICE KERNELS_INLINED float Load(Bfloat value) {
-  const uint32_t bits = static_cast<uint32_t>(value) << 16;
-  float wide;
-  memcpy(&wide, &bits, sizeof wide);
-  return wide;
-}
-
-KERNELS_HOST_DEVICE KERNELS_INLINED void Store(float value, float& to) {
-  to = value;
-}
-
-/// Rounds to the nearest, and ties to even.
-KERNELS_HOST_DEVICE KERNELS_INLINED void Store(float value, Bfloat& to) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  // The carry could turn a NaN into a number.
-  bits = value == value ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000;
-  to = static_cast<Bfloat>(bits >> 16);
-}
 
 /// Calls body(T()), where T is the C++ type.
 template <typename Body>

@@ -41,8 +41,6 @@ class SampledRows : public LayerState {
 
  private:
   int dim(int blob) const { return layer_.blobs()[blob]->count(1); }
-  /// The update of one blob, but for its pointers.
-  kernels::UpdateRows<Dtype> Rule(int blob) const;
 
   Layer<Dtype>& layer_;
   kernels::Method method_ = kernels::Method::kSgd;

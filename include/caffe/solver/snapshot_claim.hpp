@@ -1,23 +1,26 @@
 #ifndef CAFFE_SOLVER_SNAPSHOT_CLAIM_HPP_
 #define CAFFE_SOLVER_SNAPSHOT_CLAIM_HPP_
 
-#include <string>
+#include <filesystem>
+#include <memory>
 
 #include "caffe/proto/caffe.pb.h"
 
 namespace caffe {
 
-/// While it lives, no other solver may train onto the same snapshots, whatever
-/// launcher started them both. A kill ends the claim.
+/// While it lives, no other process trains onto the solver's snapshots, and no
+/// command of the toolkit writes to the run that holds them.
 class SnapshotClaim {
  public:
-  explicit SnapshotClaim(const SolverParameter& param);
-  SnapshotClaim(const SnapshotClaim&) = delete;
+  /// Null unless the solver `writes` snapshots. `held` is its earlier claim, if
+  /// that still lives.
+  static std::shared_ptr<void> Take(const SolverParameter& param, bool writes,
+                                    std::weak_ptr<void>* held);
   ~SnapshotClaim();
 
  private:
-  std::string path_;
-  int descriptor_ = -1;
+  std::filesystem::path path_;
+  int file_ = -1, run_ = -1;
 };
 
 }  // namespace caffe

@@ -21,6 +21,14 @@ class Error : public std::invalid_argument {
   static Error InScope(const std::string& message);
 };
 
+/// Training has diverged, and the step changed nothing. Python sees it as
+/// caffe.Diverged.
+class Diverged : public Error {
+ public:
+  /// `symptom` is such as "The loss is nan".
+  explicit Diverged(const std::string& symptom);
+};
+
 /// While it lives, errors on this thread name the layer.
 class ErrorScope {
  public:

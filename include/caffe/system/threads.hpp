@@ -1,16 +1,17 @@
+// The one pool of OpenMP threads that the kernels, oneDNN and OpenBLAS share.
+
 #ifndef CAFFE_SYSTEM_THREADS_HPP_
 #define CAFFE_SYSTEM_THREADS_HPP_
 
-/// Null unless the runtime is LLVM's OpenMP, which conda puts in place of
-/// GNU's.
-extern "C" [[gnu::weak]] void kmp_set_defaults(const char*);
-
 namespace caffe {
 
-/// For the first line of a program. OpenMP's idle threads spin for milliseconds
-/// unless the environment says otherwise as it loads, which is before main. So
-/// this starts the program again with that setting, unless the user has one.
-void RestartWithShortWaits(char** argv);
+/// The cores that this process may use: its affinity, within its CPU quota.
+int CpuCount();
+
+/// Makes omp_get_max_threads() the size that this thread's teams really get.
+/// oneDNN and OpenBLAS divide their work by it, and go wrong or wait for ever
+/// in a smaller team. Each pass calls this, since a script may change settings.
+void SettleThreads();
 
 }  // namespace caffe
 

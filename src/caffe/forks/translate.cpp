@@ -97,6 +97,15 @@ void TranslateFields(LayerParameter* layer, NetParameter* net) {
   if (type == "Scale" && (scale.has_min_value() || scale.has_max_value())) {
     layer->set_type("ClampedScale");
   }
+  if (layer->pooling_param().has_ceil_mode()) {
+    PoolingParameter* pooling = layer->mutable_pooling_param();
+    const auto mode =
+        pooling->ceil_mode() ? PoolingParameter::CEIL : PoolingParameter::FLOOR;
+    REFUSE_IF(pooling->has_round_mode() && pooling->round_mode() != mode)
+        << "ceil_mode and round_mode disagree. Remove one of them.";
+    pooling->set_round_mode(mode);
+    pooling->clear_ceil_mode();
+  }
   if (layer->accuracy_param().has_min_is_better()) {
     if (type == "Accuracy" && layer->accuracy_param().min_is_better() &&
         layer->bottom_size()) {

@@ -1,6 +1,8 @@
 #include "caffe/io/hdf5_file.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 #include <utility>
 
@@ -12,9 +14,23 @@ namespace caffe {
 // Our message replaces the stack that HDF5 would print.
 static void SilenceHdf5() { H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr); }
 
+/// Whether the file system has locks. Refuses a file that a writer holds.
+static bool CanLock(const std::string& name) {
+  const int file = open(name.c_str(), O_RDONLY | O_CLOEXEC);
+  const int error = flock(file, LOCK_SH | LOCK_NB) == 0 ? 0 : errno;
+  close(file);
+  REFUSE_IF(error == EWOULDBLOCK)
+      << name << " is locked by a program that has it open for writing. Close "
+      << "it there, or wait until that program has finished.";
+  return !error;
+}
+
 static hid_t OpenOrCreate(const std::string& name, bool create) {
   SilenceHdf5();
+  // A new file needs no lock, because it has a temporary name.
+  const bool locks = !create && CanLock(name);
   const hid_t access = H5Pcreate(H5P_FILE_ACCESS);
+  H5Pset_file_locking(access, locks, true);
   H5Pset_fclose_degree(access, H5F_CLOSE_STRONG);
   const hid_t id =
       create ? H5Fcreate(name.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access)

@@ -52,6 +52,7 @@ void ParsePrototxt(const std::string& name, google::protobuf::Message* proto) {
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&found);
   parser.AllowUnknownField(true);
+  parser.SetRecursionLimit(100);  // Caffe's own messages nest five deep.
   const bool parsed = parser.ParseFromString(ReadText(name), proto);
   if (!found.unknown.empty()) {
     // Types wait for a net otherwise, since its phase may leave them out.

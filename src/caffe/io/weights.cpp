@@ -2,7 +2,6 @@
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include <boost/algorithm/string/join.hpp>
 #include <fstream>
@@ -19,7 +18,28 @@ namespace caffe {
 namespace {
 
 namespace pb = google::protobuf;
-using Wire = pb::internal::WireFormatLite;
+
+/// The low three bits of a field's tag, as protobuf's encoding guide lists
+/// them.
+enum WireType { kVarint = 0, kFixed64 = 1, kWithLength = 2, kFixed32 = 5 };
+
+/// Copies the value that follows a tag. No Caffe has the deprecated groups.
+bool CopyValue(pb::io::CodedInputStream* input, uint32_t tag,
+               pb::io::CodedOutputStream* output) {
+  const int type = tag & 7;
+  uint64_t size = type == kFixed64 ? 8 : type == kFixed32 ? 4 : 0;
+  if (type == kVarint || type == kWithLength) {
+    if (!input->ReadVarint64(&size)) return false;
+    output->WriteVarint64(size);
+    if (type == kVarint) return true;
+  } else if (!size) {
+    return false;
+  }
+  string value;
+  if (size > INT_MAX || !input->ReadString(&value, size)) return false;
+  output->WriteString(value);
+  return true;
+}
 
 /// Adds one field to the message, unless it means something else there.
 bool MergeIfOurs(pb::io::CodedInputStream* input, uint32_t tag,
@@ -28,7 +48,8 @@ bool MergeIfOurs(pb::io::CodedInputStream* input, uint32_t tag,
   {
     pb::io::StringOutputStream sink(&bytes);
     pb::io::CodedOutputStream output(&sink);
-    if (!Wire::SkipField(input, tag, &output)) return false;
+    output.WriteTag(tag);
+    if (tag >> 3 == 0 || !CopyValue(input, tag, &output)) return false;
   }
   const std::unique_ptr<pb::Message> field(message->New());
   if (field->ParsePartialFromString(bytes) && field->IsInitialized()) {
@@ -41,10 +62,8 @@ bool MergeIfOurs(pb::io::CodedInputStream* input, uint32_t tag,
 bool ReadFields(pb::io::CodedInputStream* input, pb::Message* message) {
   while (const uint32_t tag = input->ReadTag()) {
     const pb::FieldDescriptor* field =
-        message->GetDescriptor()->FindFieldByNumber(
-            Wire::GetTagFieldNumber(tag));
-    const bool nested =
-        field && Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED;
+        message->GetDescriptor()->FindFieldByNumber(tag >> 3);
+    const bool nested = field && (tag & 7) == kWithLength;
     const bool is_blob = nested && field->name() == "blobs";
     const bool is_layer =
         nested && (field->name() == "layer" || field->name() == "layers");

@@ -1,9 +1,9 @@
 #include "caffe/layers/batch_layer.hpp"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <type_traits>
+
+#include "caffe/system/threads.hpp"
 
 namespace caffe {
 
@@ -86,7 +86,7 @@ int BatchLayer<Dtype>::CountThreads() const {
   }
   // On the CPU the net needs the cores, and takes far longer than a batch does.
   const int share = Caffe::mode() == Caffe::GPU ? 2 : 16;
-  return std::clamp(omp_get_num_procs() / share / this->step().ranks, 1, 8);
+  return std::clamp(CpuCount() / share / this->step().ranks, 1, 8);
 }
 
 template <typename Dtype>

@@ -121,11 +121,10 @@ void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
     CheckLabels(*bottom[1], settings_.classes, rule_.labels.has_ignored,
                 rule_.labels.ignored);
   }
-  REFUSE_IF(!std::isfinite(totals.twice_loss))
-      << "The distance from a feature to its center is "
-      << std::abs(totals.twice_loss) << ": training has diverged. This batch "
-      << "moved no center. Lower base_lr or loss_weight, or set clip_gradients,"
-      << " and check the input for NaN.";
+  if (!std::isfinite(totals.twice_loss)) {
+    throw Diverged("The distance from a feature to its center is " +
+                   std::to_string(std::abs(totals.twice_loss)));
+  }
   normalizer_ = Normalizer(totals.valid);
   top[0]->mutable_cpu_data()[0] = totals.twice_loss / (2 * normalizer_);
   if (top.size() > 1) top[1]->mutable_cpu_data()[0] = totals.pull;

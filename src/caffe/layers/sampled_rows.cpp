@@ -2,14 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
+
+#include "caffe/solver/settings.hpp"
 
 namespace caffe {
 
 template <typename Dtype>
 void SampledRows<Dtype>::SetUp() {
-  using kernels::Method;
   const auto& blobs = layer_.blobs();
   sums_.resize(blobs.size());
   received_.resize(blobs.size());
@@ -17,16 +17,11 @@ void SampledRows<Dtype>::SetUp() {
   if (!layer_.step().settings) return;
 
   const string type(layer_.step().settings->type());
-  const std::map<string, Method> methods{
-      {"SGD", Method::kSgd},           {"Nesterov", Method::kNesterov},
-      {"AdaGrad", Method::kAdaGrad},   {"RMSProp", Method::kRmsProp},
-      {"AdaDelta", Method::kAdaDelta}, {"Adam", Method::kAdam}};
-  REFUSE_IF(!methods.count(type))
+  REFUSE_IF(!MethodOf(type))
       << "Sampled classes cannot follow a solver of type " << type
       << ". Use one of Caffe's own, or leave out sampled_classes.";
-  method_ = methods.at(type);
-  const bool two = method_ == Method::kAdaDelta || method_ == Method::kAdam;
-  for (int copy = 0; copy < 1 + two; ++copy) {
+  method_ = *MethodOf(type);
+  for (int copy = 0; copy < 1 + kernels::HasSecondHistory(method_); ++copy) {
     for (const auto& blob : blobs) {
       history_.emplace_back(new Blob<Dtype>(blob->shape()));
     }
@@ -82,54 +77,33 @@ void SampledRows<Dtype>::Check() {
         << layer_.blobs()[i]->shape_string() << ". It must keep "
         << history_[i]->shape_string() << ".";
   }
-  REFUSE_IF(!std::isfinite(SquaredGradient()))
-      << "The gradient of its rows is not finite: training has diverged. This "
-      << "step changed nothing. Lower base_lr, and check the input for NaN.";
-}
-
-template <typename Dtype>
-kernels::UpdateRows<Dtype> SampledRows<Dtype>::Rule(int blob) const {
-  using kernels::Method;
-  const Step& step = layer_.step();
-  const SolverParameter& solver = *step.settings;
-  const LayerParameter& layer = layer_.layer_param();
-  const ParamSpec spec =
-      blob < layer.param_size() ? layer.param(blob) : ParamSpec();
-  kernels::UpdateRows<Dtype> rule{};
-  rule.method = method_;
-  rule.rate = step.rate * spec.lr_mult();
-  rule.momentum = step.momentum;
-  rule.keep = method_ == Method::kAdam      ? solver.momentum2()
-              : method_ == Method::kRmsProp ? solver.rms_decay()
-                                            : step.momentum;
-  if (method_ == Method::kAdam) {
-    const int t = step.iteration + 1;
-    rule.rate *= std::sqrt(1 - std::pow(rule.keep, t)) /
-                 (1 - std::pow(rule.momentum, t));
+  if (!std::isfinite(SquaredGradient())) {
+    throw Diverged("The gradient of its rows is not finite");
   }
-  rule.delta = solver.delta();
-  rule.gradient_scale = step.clip / step.passes / std::max(1, merged_ranks_);
-  (solver.regularization_type() == "L1" ? rule.l1_decay : rule.l2_decay) =
-      step.weight_decay * spec.decay_mult();
-  rule.dim = dim(blob);
-  return rule;
+  // These take their memory now, so that Commit cannot run out of it.
+  indices_.Assign(classes_.labels());
+  indices_.data();
+  for (const auto& table : history_) rows::MutableData(table.get());
 }
 
 template <typename Dtype>
 void SampledRows<Dtype>::Commit() {
   if (classes_.size() == 0 || history_.empty()) return Clear();
-  indices_.Assign(classes_.labels());
-  const size_t blobs = sums_.size();
-  for (size_t i = 0; i < blobs; ++i) {
-    kernels::UpdateRows<Dtype> update = Rule(i);
-    update.classes = indices_.data();
-    update.gradients = sums_[i].data();
-    update.table = rows::MutableData(layer_.blobs()[i].get());
-    update.history = rows::MutableData(history_[i].get());
-    if (history_.size() > blobs) {
-      update.second_history = rows::MutableData(history_[blobs + i].get());
-    }
-    rows::Run(classes_.size(), dim(i), update);
+  const LayerParameter& layer = layer_.layer_param();
+  const int blobs = sums_.size();
+  for (int i = 0; i < blobs; ++i) {
+    const ParamSpec spec =
+        i < layer.param_size() ? layer.param(i) : ParamSpec();
+    auto rule = RuleOf<Dtype>(method_, layer_.step(), spec.lr_mult(),
+                              spec.decay_mult());
+    rule.gradient_scale *= layer_.step().clip / std::max(1, merged_ranks_);
+    rows::Run(
+        classes_.size(), dim(i),
+        kernels::UpdateRows<Dtype>{
+            rule, dim(i), indices_.data(), sums_[i].data(),
+            rows::MutableData(layer_.blobs()[i].get()),
+            rows::MutableData(history_[i].get()),
+            rows::MutableData(history_[history_.size() - blobs + i].get())});
   }
   Clear();
 }

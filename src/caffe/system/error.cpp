@@ -17,6 +17,13 @@ Error Error::InScope(const std::string& message) {
                layer_in_scope->type() + "): " + message);
 }
 
+Diverged::Diverged(const std::string& symptom)
+    : Error(
+          InScope(symptom +
+                  ": training has diverged. This step changed nothing. Lower "
+                  "base_lr or loss_weight, set warmup_iter or clip_gradients, "
+                  "and check the input for NaN.")) {}
+
 ErrorScope::ErrorScope(const LayerParameter& layer) : outer_(layer_in_scope) {
   layer_in_scope = &layer;
 }

@@ -1,16 +1,12 @@
 #include "caffe/system/memory_limit.hpp"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <atomic>
-#include <filesystem>
-#include <fstream>
 #include <iomanip>
-#include <optional>
 #include <set>
 
 #include "caffe/net.hpp"
+#include "caffe/system/limits.hpp"
 
 namespace caffe {
 namespace {
@@ -18,57 +14,13 @@ namespace {
 // A look at what is free takes as long as filling a megabyte.
 constexpr size_t kBytesWorthALook = 32 << 20;
 
-/// The number after `key` in one of the kernel's tables, or its first number.
-std::optional<double> KernelFigure(const std::filesystem::path& table,
-                                   const string& key = "") {
-  std::ifstream file(table);
-  for (string word; word != key && file >> word;) {
-  }
-  double figure;
-  return file >> figure ? std::optional(figure) : std::nullopt;
-}
-
-/// What a container or a job scheduler leaves. Cached files do not count as
-/// used, since the kernel drops them before it kills.
-double FreeInControlGroups() {
-  double least = HUGE_VAL;
-  std::ifstream groups("/proc/self/cgroup");
-  for (string line; std::getline(groups, line);) {
-    const bool unified = line.rfind("0::", 0) == 0;
-    if (!unified && line.find(":memory:") == string::npos) continue;
-    const string root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
-    for (std::filesystem::path group = root + line.substr(line.find('/'));
-         group.string().size() >= root.size(); group = group.parent_path()) {
-      const auto limit = KernelFigure(
-          group / (unified ? "memory.max" : "memory.limit_in_bytes"));
-      const auto used =
-          KernelFigure(group / "memory.stat", unified ? "anon" : "total_rss");
-      if (limit) least = std::min(least, *limit - used.value_or(0));
-    }
-  }
-  return least;
-}
-
-double FreeOnHost() {
-  const auto bytes = [](const char* table, const char* key, double otherwise) {
-    return 1024 * KernelFigure(table, key).value_or(otherwise);
-  };
-  const double memory = std::min(
-      bytes("/proc/meminfo", "MemAvailable:", HUGE_VAL), FreeInControlGroups());
-  rlimit addresses;
-  getrlimit(RLIMIT_AS, &addresses);
-  return std::min(
-      memory + bytes("/proc/meminfo", "SwapFree:", 0),
-      addresses.rlim_cur - bytes("/proc/self/status", "VmSize:", 0));
-}
-
 void RefuseIfShort(size_t bytes, bool on_gpu) {
   size_t on_card = 0;
 #ifndef CPU_ONLY
   size_t total;
   if (on_gpu) CUDA_CHECK(cudaMemGetInfo(&on_card, &total));
 #endif
-  const double free = on_gpu ? on_card : std::max(FreeOnHost(), 0.);
+  const double free = on_gpu ? on_card : FreeHostMemory();
   REFUSE_IF(bytes > free) << std::fixed << std::setprecision(2)
                           << "The net needs at least " << bytes / 1e9
                           << " GB more " << (on_gpu ? "GPU " : "")

@@ -1,4 +1,4 @@
-// Moving values between layouts and types, and the SGD update.
+// Moving values between layouts and types.
 
 #include <algorithm>
 #include <cstring>
@@ -162,11 +162,6 @@ KERNELS_SIMD_CLONES void AddPiece(int64_t count, const float* term,
   for (int64_t i = 0; i < count; ++i) sum[i] += term[i];
 }
 
-KERNELS_SIMD_CLONES void UpdatePiece(const SgdUpdate u, int64_t at, int size) {
-#pragma omp simd
-  for (int64_t i = at; i < at + size; ++i) u.Apply(i);
-}
-
 }  // namespace
 
 void CpuDevice::Transpose(Transposition shape, const void* from, void* to) {
@@ -197,19 +192,6 @@ void AddFloats(int64_t count, const float* term, float* sum) {
 
 void RoundFloats(int count, const float* from, Bfloat* to) {
   ConvertPiece(count, from, to);
-}
-
-void UpdateOnCpu(const std::vector<SgdUpdate>& updates) {
-  int64_t total = 0;
-  for (const SgdUpdate& update : updates) total += update.count;
-  // The threads meet once, not once for each parameter.
-  const int shares = omp_get_max_threads();
-  ParallelFor(shares, total, [&](int i) {
-    for (const SgdUpdate& update : updates) {
-      const int64_t at = ShareStart(update.count, shares, i);
-      UpdatePiece(update, at, ShareStart(update.count, shares, i + 1) - at);
-    }
-  });
 }
 
 }  // namespace caffe::engine

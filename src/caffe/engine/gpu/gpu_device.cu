@@ -105,18 +105,6 @@ __global__ void GatherWindows(PoolingShape s, unsigned inputs,
   }
 }
 
-/// As many parameters as fit in a kernel's 4 KB of arguments.
-struct SgdUpdates {
-  static constexpr int kMost = 64;
-  SgdUpdate each[kMost];
-};
-static_assert(sizeof(SgdUpdates) <= 4096);
-
-__global__ void UpdateParameters(const SgdUpdates updates) {
-  const SgdUpdate u = updates.each[blockIdx.y];
-  FOR_EACH_VALUE(i, static_cast<unsigned>(u.count)) u.Apply(i);
-}
-
 #undef FOR_EACH_VALUE
 
 dim3 GridFor(int64_t count) {
@@ -281,20 +269,6 @@ class CudaDevice : public Device {
 
 std::unique_ptr<Device> MakeGpuDevice(bool graphs) {
   return std::make_unique<CudaDevice>(graphs);
-}
-
-void UpdateOnGpu(const std::vector<SgdUpdate>& updates) {
-  for (size_t first = 0; first < updates.size(); first += SgdUpdates::kMost) {
-    SgdUpdates some{};
-    const unsigned count =
-        std::min<size_t>(SgdUpdates::kMost, updates.size() - first);
-    std::copy_n(&updates[first], count, some.each);
-    int largest = 0;
-    for (const SgdUpdate& u : some.each) largest = std::max(largest, u.count);
-    const int blocks = std::clamp(largest / (8 * kThreads), 1, 512);
-    kernels::cuda::Launch(UpdateParameters, dim3(blocks, count), kThreads,
-                          some);
-  }
 }
 
 }  // namespace caffe::engine
