@@ -1,8 +1,10 @@
 """An export gives `embed`'s features in other runtimes, from the original files."""
 
+import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -17,6 +19,8 @@ import centerloss
 from caffe import layers as L
 from centerloss import Error, Model
 from centerloss.interchange.export import graph
+from centerloss.interchange.onnx_import import import_onnx
+from centerloss.metrics.arrays import similarities
 
 SHORT = TINY | {"steps": 9}
 ALONE = """if True:
@@ -144,3 +148,64 @@ def test_a_layer_without_operators_is_refused_by_name(data, tmp_path):
     assert not (tmp_path / "out").exists()
     run_cli("export", model.run.path, tmp_path / "out", "--no-onnx")
     assert "MVN" in (tmp_path / "out/deploy.prototxt").read_text()
+
+
+@pytest.fixture(scope="module")
+def wide(data, tmp_path_factory):
+    """Wide enough for its weights to be most of its file."""
+    out = tmp_path_factory.mktemp("wide") / "run"
+    return centerloss.train(data, out, **TINY | {"width": 32, "feature_width": 32})
+
+
+def planes(model, files):
+    pixels = np.stack([model.run.format.load(file) for file in files])
+    return np.ascontiguousarray(pixels[:, ::-1], np.float32)
+
+
+def test_a_float_input_needs_no_preamble(wide, files, tmp_path):
+    run_cli("export", wide.run.path, tmp_path / "out", "--input", "float")
+    path = tmp_path / "out/model.onnx"
+    used = {node.op_type for node in onnx.load(path).graph.node}
+    assert not used & {"Cast", "Transpose", "Gather"}
+    session = onnxruntime.InferenceSession(path)
+    close(session.run(None, {"images": planes(wide, files)})[0], wide.embed(files))
+    close(import_onnx(path, tmp_path / "again").embed(files), wide.embed(files))
+
+
+def test_ncnn_runs_a_float_export(wide, files, tmp_path):
+    ncnn = pytest.importorskip("ncnn")
+    if not (pnnx := importlib.util.find_spec("pnnx")):
+        pytest.skip("pnnx, ncnn's converter, is not installed")
+    wide.export(out := tmp_path / "out", input="float")
+    converter = Path(pnnx.origin).with_name("pnnx")
+    command = [converter, "model.onnx", "inputshape=[1,3,16,16]", "fp16=0"]
+    subprocess.run(command, cwd=out, check=True, capture_output=True)
+    net = ncnn.Net()
+    for kind in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{kind}", False)
+    assert net.load_param(str(out / "model.ncnn.param")) == 0
+    assert net.load_model(str(out / "model.ncnn.bin")) == 0
+    with net.create_extractor() as extractor:
+        image = planes(wide, files)[0]
+        extractor.input("in0", ncnn.Mat(image).clone())
+        close(np.array(extractor.extract("out0")[1]), wide.embed(files)[0])
+
+
+@pytest.mark.parametrize("input", ["uint8", "float"])
+def test_smaller_copies(wide, data, photos, tmp_path, input):
+    options = ["--int8", data / "train", "--fp16", "--input", input, "--threshold", 0.5]
+    said = run_cli("export", wide.run.path, out := tmp_path / "out", *options).stderr
+    about = json.loads((out / "model.json").read_text())
+    images, whole = photos / "known/test", (out / "model.onnx").stat().st_size
+    for kind, share, least in (("fp16", 0.52, 0.9999), ("int8", 1 / 3, 0.99)):
+        path = out / f"model.{kind}.onnx"
+        assert path.stat().st_size == about[kind]["bytes"] < share * whole
+        assert f"{about[kind]['cosine']:.4f} on average" in said
+        carried = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+        assert json.loads(carried["threshold"]) is None
+        model = import_onnx(path, tmp_path / kind)
+        found, expected = model.embed(images), wide.embed(images)
+        assert least < similarities(found, expected).mean()
+        assert np.abs(found - expected).max() > 1e-4  # It is what will ship that runs.
+        assert model.classes == wide.classes
+        assert best(model, images) == best(wide, images)

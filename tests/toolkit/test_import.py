@@ -1,15 +1,19 @@
 """A net from elsewhere becomes a run that computes what Caffe does."""
 
+import shutil
+
 import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
-from samples import TINY, pattern, run_cli
+from samples import TINY, face_scene, pattern, run_cli, write_detector
 
 import caffe
 import centerloss
 from centerloss import Error, Model
+from centerloss.interchange.onnx_import import import_onnx
 from centerloss.nets import weights
+from centerloss.preparation import prepare
 
 IMAGES = np.stack([pattern(kind, 0)[:, :13] for kind in range(5)])
 INPUT = 'input: "x" input_dim: [9, 3, 16, 13]\n'
@@ -341,6 +345,32 @@ def test_class_names_as_they_are_written(tmp_path, text, expected):
     else:
         model = centerloss.import_model(*files, **GIVEN, classes=names)
         assert model.classes == expected
+
+
+def test_what_a_run_saw_follows_its_weights(trained, photos, tmp_path):
+    run = Model(trained).run
+    given = {"feature": "feature", "mean": run.mean, "scale": run.scale}
+    away = shutil.copy(run.model, tmp_path)
+    for weights_file, known in ((run.model, True), (away, False)):
+        files = trained / "deploy.prototxt", weights_file, tmp_path / str(known)
+        model = centerloss.import_model(*files, **given)
+        assert model.run.history_known == known
+        assert (model.classes == run.classes) == known
+        seen = model.run.seen()
+        assert np.array_equal(seen.hashes, run.seen().hashes) if known else not seen
+
+
+def test_faces_are_aligned_as_the_exported_files_do_it(tmp_path):
+    files, _ = write_net(tmp_path, INPUT.replace("13", "16") + BODY)
+    write_detector(detector := tmp_path / "detector.onnx")
+    options = ["--mean", 128, "--scale", 0.01, "--fit", "face", "--detector", detector]
+    run_cli("import", *files, "--feature", "f", *options)
+    model, scene = Model(files[2]), face_scene(3)
+    model.export(out := tmp_path / "out")
+    session = onnxruntime.InferenceSession(out / "model.onnx")
+    found = session.run(None, {"images": prepare.load(scene, out / "model.json")})[0]
+    close(found, model.embed(scene))
+    close(import_onnx(out / "model.onnx", tmp_path / "again").embed(scene), found)
 
 
 @pytest.mark.parametrize("limit", [0, 10_000])

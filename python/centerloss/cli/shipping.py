@@ -7,6 +7,7 @@ import click
 
 import centerloss
 from centerloss.cli import options
+from centerloss.cli.data import detector
 from centerloss.cli.options import EXISTING, PATH, Numbers, given
 
 
@@ -17,10 +18,16 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 
 @click.command("import")
-@click.argument("prototxt", type=EXISTING)
-@click.argument("caffemodel", type=EXISTING)
+@click.argument("files", type=EXISTING, nargs=-1, required=True, metavar="MODEL...")
 @click.argument("run", type=PATH)
-@click.option("--feature", required=True, metavar="BLOB", help="The feature's blob.")
+@click.option(
+    "--feature",
+    metavar="NAME",
+    help="The feature's blob or tensor.  [default: an ONNX file's only output]",
+)
+@click.option(
+    "--token", type=click.IntRange(0), help="Which of a transformer's tokens to take."
+)
 @click.option("--size", type=options.parse_size, metavar="N|WxH", help="In pixels.")
 @click.option(
     "--resize",
@@ -39,12 +46,17 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
     type=Numbers(float),
     help="One number, or one for each channel. The input is (pixel - mean) * scale.",
 )
-@click.option("--rgb", is_flag=True, help="The net takes R, G, B, and not B, G, R.")
+@click.option(
+    "--rgb/--bgr",
+    default=None,
+    help="The order of the colours that the net takes.  [default: bgr for Caffe]",
+)
 @click.option(
     "--fit",
-    type=click.Choice(["stretch", "crop"]),
+    type=click.Choice(["stretch", "crop", "face"]),
     help="How images are brought to the size.  [default: stretch]",
 )
+@detector
 @click.option(
     "--resample",
     type=click.Choice(["bilinear", "bicubic", "opencv"]),
@@ -54,19 +66,39 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
     "--classes", type=EXISTING, help="A data set, or a file with a name on each line."
 )
 @options.overwrite
-def import_model(prototxt: Path, caffemodel: Path, run: Path, **rest: Any) -> None:
-    """Make the folder RUN from a Caffe net that was trained elsewhere.
+def import_model(files: tuple[Path, ...], run: Path, **rest: Any) -> None:
+    """Make the folder RUN from a net that was trained elsewhere.
 
-    The size, mean and scale are the prototxt's, as far as it gives them. The net's
-    classifier and centers come along, if it has any.
+    MODEL is an ONNX file, or a Caffe net's prototxt and then its caffemodel. The size,
+    mean and scale are the model's, as far as it gives them. Its classifier and centers
+    come along, if it has any.
     """
-    centerloss.import_model(prototxt, caffemodel, run, **given(rest))
+    if len(files) == 1 and files[0].suffix.lower() not in (".prototxt", ".caffemodel"):
+        centerloss.import_onnx(files[0], run, **given(rest))
+    elif len(files) != 2:
+        raise click.UsageError("give an ONNX file, or a prototxt and a caffemodel")
+    elif rest["feature"] is None or rest["token"] is not None:
+        raise click.UsageError("a Caffe net needs --feature, and takes no --token")
+    else:
+        centerloss.import_model(files[0], files[1], run, **given(rest))
 
 
 @click.command()
 @click.argument("run", type=EXISTING)
 @click.argument("out", type=PATH)
 @click.option("--onnx/--no-onnx", default=True, help="Write model.onnx.")
+@click.option(
+    "--input",
+    type=click.Choice(["uint8", "float"]),
+    help="The graph takes bytes as NHWC, or floats as NCHW.  [default: uint8]",
+)
+@click.option(
+    "--int8",
+    type=EXISTING,
+    metavar="DATA",
+    help="Also write model.int8.onnx, quantized on these typical images.",
+)
+@click.option("--fp16", is_flag=True, help="Also write model.fp16.onnx.")
 @click.option("--threshold", type=float, help="In place of the calibrated one.")
 @options.weights
 @options.overwrite

@@ -1,6 +1,7 @@
 """The names of an imported net's classes, in the order of its labels."""
 
 import csv
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -20,8 +21,8 @@ def class_names(given: Names | None, count: int) -> list[str]:
         return list(map(str, range(count)))
     if not isinstance(given, str) and isinstance(given, Sequence):
         names = list(map(str, given))
-    elif Path(given, MARKER).is_file():
-        names = Dataset.open(given).classes
+    elif dataset := dataset_of(given):
+        names = dataset.classes
     else:
         names = _read(Path(given), count)
     if len(names) != count:
@@ -34,6 +35,11 @@ def class_names(given: Names | None, count: int) -> list[str]:
         if times > 1:
             raise Error(f"--classes has {name!r} {times} times; names must differ")
     return names
+
+
+def dataset_of(given: Names | None) -> Dataset | None:
+    is_one = isinstance(given, str | os.PathLike) and Path(given, MARKER).is_file()
+    return Dataset.open(Path(str(given))) if is_one else None
 
 
 def _read(path: Path, count: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import caffe
+from centerloss.data.faces import with_fit
 from centerloss.data.images import ImageFormat
+from centerloss.data.seen import SEEN, Seen
 from centerloss.errors import Error
-from centerloss.files import replacing
+from centerloss.files import PathLike, replacing
 from centerloss.inference.model import Model
+from centerloss.interchange.class_names import Names, class_names, dataset_of
 from centerloss.interchange.standardization import Standardization
 from centerloss.nets import loading
 from centerloss.nets.filling import filled_net
@@ -25,7 +28,7 @@ from centerloss.run import CENTERS, CLASSIFIER, KIND, Run, Table
 Floats = NDArray[np.float32]
 Size = int | tuple[int, int]  # Width and height.
 # Of the largest value. Sound nets differ by about 1e-5, from the order of their sums.
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
 CHECKED_IMAGES = 3
 
 
@@ -51,8 +54,7 @@ class Imported:
     # What the source gives for a batch: "feature", and perhaps CLASSIFIER's scores.
     source: Callable[[Floats], Mapping[str, Floats]]
     tables: dict[str, ClassRows] = field(default_factory=dict)
-    classes: list[str] = field(default_factory=list)
-    tolerance: float = TOLERANCE
+    classes: Names | None = None
 
     def save(self, out: Path, overwrite: bool, files: list[Path]) -> Model:
         """Write the run `out`. `files` are the source's, with its weights last."""
@@ -60,11 +62,12 @@ class Imported:
         data, means, scale = self.standardization.put_before(
             net, self.weights, self.image, format
         )
-        tables = self._add_tables()
+        tables, owner = self._add_tables(), Run.owning(files[-1])
+        count = max((len(table.rows) for table in self.tables.values()), default=0)
+        known = owner.classes if owner and len(owner.classes) == count else None
+        names = class_names(known if self.classes is None else self.classes, count)
         with replacing(out, KIND, overwrite, files) as stage, loading.device(False):
-            run = Run(
-                stage, self.classes, format, means, scale, data, self.feature, tables
-            )
+            run = Run(stage, names, format, means, scale, data, self.feature, tables)
             filled = self._filled(files[-1])
             self._check(filled, run, files[0])
             # As in a trained run, the centers are in the caffemodel alone.
@@ -73,7 +76,7 @@ class Imported:
                 weights[name] = [blob.read() for blob in blobs]
             loading.write_prototxt(stage / "deploy.prototxt", net)
             write_weights(run.model, weights)
-            run.save()
+            _with_history(run, owner, self.classes).save()
         held = ", ".join(f"{k} from {table.layer}" for k, table in self.tables.items())
         log.info("%s: %s; %s", out, format, held or "no classes")
         return Model(out)
@@ -112,7 +115,7 @@ class Imported:
 
     def _check(self, net: Any, run: Run, file: Path) -> None:
         """Each image must get the source's result, alone and among others."""
-        pixels = _test_pixels(run.format)
+        pixels = synthetic_pixels(run.format)
         expected = self.source(self.standardization(pixels))
         inputs = (pixels - np.reshape(run.mean, (-1, 1, 1))) * run.scale
         for count in (len(pixels), 1):
@@ -131,25 +134,48 @@ class Imported:
         if not np.isfinite(theirs).all():
             raise Error(f"{file} gives values that are not finite")
         gap = np.abs(ours - theirs).max() if ours.shape == theirs.shape else math.inf
-        if not gap <= self.tolerance * np.abs(theirs).max():
+        if not gap <= _TOLERANCE * np.abs(theirs).max():
             raise Error(
                 f"the imported {name} would differ from that of {file} by {gap:.2g}, "
-                f"in values of up to {np.abs(theirs).max():.2g}. An image's result "
-                "must not be random or depend on the other images in its batch"
+                f"in values of up to {np.abs(theirs).max():.2g}. Check --mean and "
+                "--scale. An image's result must not be random or depend on the other "
+                "images in its batch"
             )
 
 
+def _with_history(run: Run, owner: Run | None, classes: Names | None) -> Run:
+    """Keep what is known of the training data, from the run that the weights lie in."""
+    seen = owner.seen() if owner else None
+    if owner and seen:
+        if owner.classes != run.classes:  # Its numbers now mean other classes.
+            seen = Seen(seen.hashes, None, frozenset())
+        seen.save(run.path / SEEN)
+        # Images are known by their prepared pixels.
+        known = owner.history_known and owner.format == run.format
+        earlier = sorted(owner.trained_classes.difference(run.classes))
+        return replace(run, history_known=known, earlier_classes=earlier)
+    if dataset := dataset_of(classes):  # It tells what the numbers mean, and no image.
+        none = np.zeros(1, np.uint64)
+        Seen(none, None, dataset.source().numbering()).save(run.path / SEEN)
+    return run
+
+
 def image_format(
-    channels: int, size: Size, resize: Size | None, **more: Any
+    channels: int,
+    size: Size,
+    resize: Size | None,
+    fit: str,
+    detector: PathLike | None,
+    **more: Any,
 ) -> ImageFormat:
     width, height = (size, size) if isinstance(size, int) else size
     before = (resize, resize) if isinstance(resize, int) else resize
     if before and tuple(before) != (width, height):
         more |= {"resize_width": before[0], "resize_height": before[1]}
-    return ImageFormat(channels, height, width, **more)
+    return with_fit(ImageFormat(channels, height, width, **more), fit, detector)
 
 
-def _test_pixels(format: ImageFormat) -> NDArray[Any]:
+def synthetic_pixels(format: ImageFormat) -> NDArray[Any]:
     """Noisy blocks. Pure noise is so unlike a photo that some nets overflow on it."""
     random = np.random.default_rng(0)
     channels, height, width = format.shape

@@ -13,7 +13,7 @@ from caffe.proto import caffe_pb2
 from centerloss.errors import Error
 from centerloss.files import PathLike, check_output
 from centerloss.inference.model import Model
-from centerloss.interchange.class_names import Names, class_names
+from centerloss.interchange.class_names import Names
 from centerloss.interchange.foreign import find_centers, find_classifiers
 from centerloss.interchange.imported import (
     CHECKED_IMAGES,
@@ -46,6 +46,7 @@ def import_model(
     scale: Numbers | None = None,
     rgb: bool = False,
     fit: str = "stretch",
+    detector: PathLike | None = None,
     resample: str | None = None,
     classes: Names | None = None,
     overwrite: bool = False,
@@ -79,7 +80,9 @@ def import_model(
         CENTERS: _choose(centers, feature, blobs),
     }
     tables = {name: table for name, table in found.items() if table}
-    names = class_names(classes, _count(tables, prototxt))
+    if len({len(table.rows) for table in tables.values()}) > 1:
+        sizes = " and ".join(f"{t.layer} {len(t.rows):,}" for t in tables.values())
+        raise Error(f"the classes do not agree ({sizes}); take one out of {prototxt}")
 
     needed = [feature, *(table.input for table in tables.values())]
     reader, image = _image_source(loading.up_to(net, needed), prototxt)
@@ -88,7 +91,7 @@ def import_model(
     mean, scale = _mean_and_scale(reader, prototxt, mean, scale)
     caffes = "opencv" if reader.type in _CAFFES_READERS else "bilinear"
     shape = _shape(net, reader, weights, size, resize, mean)
-    format = image_format(*shape, fit=fit, resample=resample or caffes)
+    format = image_format(*shape, fit, detector, resample=resample or caffes)
     standardization = Standardization.of(mean, scale, rgb, format)
 
     checked = {"feature": feature}
@@ -103,7 +106,15 @@ def import_model(
     original.layer.insert(0, input_layer(image, format.shape, batch))
     source = _runner(original, weights, caffemodel, checked)
     imported = Imported(
-        deploy, weights, image, feature, format, standardization, source, tables, names
+        deploy,
+        weights,
+        image,
+        feature,
+        format,
+        standardization,
+        source,
+        tables,
+        classes,
     )
     return imported.save(out, overwrite, [prototxt, caffemodel])
 
@@ -115,14 +126,6 @@ def _choose(
     usable = [table for table in tables if table.input in blobs]
     usable.sort(key=lambda table: table.input == feature)
     return usable[-1] if usable else None
-
-
-def _count(tables: dict[str, ClassRows], net: Path) -> int:
-    counts = {len(table.rows) for table in tables.values()}
-    if len(counts) > 1:
-        sizes = " and ".join(f"{t.layer} {len(t.rows):,}" for t in tables.values())
-        raise Error(f"the classes do not agree ({sizes}); take one out of {net}")
-    return max(counts, default=0)
 
 
 def _inputs(net: Any) -> list[str]:

@@ -109,7 +109,7 @@ def _to_hdf5(path: Path, weights: Weights) -> None:
 
 
 def _to_proto(path: Path, weights: Weights) -> None:
-    net = caffe_pb2.NetParameter()
+    net = caffe_pb2.NetParameter(name="weights")  # An empty file cannot be mapped.
     for name, blobs in weights.items():
         layer = net.layer.add(name=name)
         for values in blobs:

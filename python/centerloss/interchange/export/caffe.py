@@ -21,7 +21,7 @@ def write_caffe(model: Model, shapes: Shapes, folder: Path) -> None:
             proto.layer.extend(stock_layers(layer, shapes))
     except NotStock as error:
         (layer,) = error.args
-        log.warning(
+        log.info(
             "no Caffe files are written: Caffe 1.0 cannot compute layer %s (%s)",
             *(layer.name, layer.type),
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, compose, helper, numpy_helper
 
 # A protobuf holds 2 GiB, so constants past this much go to a file beside it.
 INLINE_BYTES = 1_500_000_000
@@ -15,6 +15,8 @@ class Graph:
     def __init__(self, path: Path) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        # Old enough for any runtime in use, unless a frozen graph needs newer ones.
+        self.opsets, self.ir_version = {"": 13}, 7
         self.scope = ""  # Goes into the names of the nodes.
         self._overflow, self._inline = path.with_name(f"{path.name}.data"), 0
 
@@ -31,9 +33,23 @@ class Graph:
         self.nodes.append(helper.make_node(op, names, results, name, **attributes))
         return results
 
-    def name_output(self, value: str, name: str, width: int) -> Any:
+    def mean(self, x: str, axes: list[int]) -> str:
+        if self.opsets[""] < 18:
+            return self.add("ReduceMean", x, axes=axes)
+        return self.add("ReduceMean", x, axes)
+
+    def include(self, model: Any, x: str) -> list[str]:
+        """Add a whole model that reads `x`, and name its outputs."""
+        graph = compose.add_prefix_graph(model.graph, f"{self.scope}/")
+        (declared,) = graph.input
+        self.nodes += [helper.make_node("Identity", [x], [declared.name]), *graph.node]
+        self.constants += graph.initializer
+        self._inline += model.ByteSize()
+        return [output.name for output in graph.output]
+
+    def name_output(self, value: str, name: str, shape: list[int | str]) -> Any:
         self.nodes.append(helper.make_node("Identity", [value], [name], name))
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", width])
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
     def _constant(self, values: ArrayLike) -> str:
         array = np.asarray(values)

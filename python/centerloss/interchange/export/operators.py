@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 
 from centerloss.interchange.export.graph import Graph
+from centerloss.nets import frozen
 from centerloss.nets.layers import Blobs
 
 
@@ -151,8 +153,40 @@ def _power(graph: Graph, call: Call) -> str:
 
 
 def _swish(graph: Graph, call: Call) -> str:
-    steep = graph.add("Mul", call.x, call.layer.swish_param.beta)
+    beta = call.layer.swish_param.beta
+    steep = call.x if beta == 1 else graph.add("Mul", call.x, beta)
     return graph.add("Mul", call.x, graph.add("Sigmoid", steep))
+
+
+def _hard_sigmoid(graph: Graph, call: Call) -> str:
+    return graph.add("HardSigmoid", call.x, alpha=1 / 6, beta=0.5)
+
+
+def _gelu(graph: Graph, call: Call) -> str:
+    """In the order in which PyTorch spells it, which runtimes know and fuse."""
+    x = call.x
+    if call.layer.type == "GELU":
+        step = graph.add("Erf", graph.add("Div", x, math.sqrt(2)))
+    else:
+        cubic = graph.add(
+            "Add", x, graph.add("Mul", graph.add("Pow", x, 3.0), 0.044715)
+        )
+        step = graph.add("Tanh", graph.add("Mul", cubic, math.sqrt(2 / math.pi)))
+    return graph.add("Mul", graph.add("Mul", x, graph.add("Add", step, 1.0)), 0.5)
+
+
+def _layer_norm(graph: Graph, call: Call) -> str:
+    centered = graph.add("Sub", call.x, graph.mean(call.x, [1]))
+    variance = graph.mean(graph.add("Mul", centered, centered), [1])
+    variance = graph.add("Add", variance, call.layer.layer_norm_param.eps)
+    x = graph.add("Div", centered, graph.add("Sqrt", variance))
+    scale, bias = map(call.along, call.blobs)
+    return graph.add("Add", graph.add("Mul", x, scale), bias)
+
+
+def _frozen_graph(graph: Graph, call: Call) -> list[str]:
+    _require(frozen.is_graph(call.layer), "code of its own")
+    return graph.include(onnx.load(frozen.file_of(call.layer)), call.x)
 
 
 def _eltwise(graph: Graph, call: Call) -> str:
@@ -181,10 +215,13 @@ def _slice(graph: Graph, call: Call) -> list[str]:
     axis = _axis(settings, "slice_dim") % len(call.shape)
     _require(axis or not settings.slice_point, "a slice_point in the batch")
     sizes = [[top[axis] for top in call.tops]] if axis else []
-    return graph.add_many(count, "Split", call.x, *sizes, axis=axis)
+    more = {"num_outputs": count} if graph.opsets[""] >= 18 and not sizes else {}
+    return graph.add_many(count, "Split", call.x, *sizes, axis=axis, **more)
 
 
 def _reshape(graph: Graph, call: Call) -> str:
+    if call.tops[0] == call.shape:
+        return call.x
     return graph.add("Reshape", call.x, [-1, *call.tops[0][1:]])
 
 
@@ -250,12 +287,20 @@ OPERATORS: dict[str, Callable[[Graph, Call], str | list[str]]] = {
     ),
     "Flatten": _reshape,
     "Flip": _flip,
+    "GELU": _gelu,
+    "GELUTanh": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda graph, call: graph.add(
+        "Mul", call.x, _hard_sigmoid(graph, call)
+    ),
     "InnerProduct": _inner_product,
+    "LayerNorm": _layer_norm,
     "LRN": _lrn,
     "Normalize": _normalize,
     "Pooling": _pooling,
     "Power": _power,
     "PReLU": _prelu,
+    "Python": _frozen_graph,
     "ReLU": _relu,
     "Reshape": _reshape,
     "Scale": _scale,

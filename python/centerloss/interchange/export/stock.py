@@ -4,11 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from caffe.proto.caffe_pb2 import LayerParameter as Layer
+from centerloss.nets.frozen import is_graph
 
 Shapes = Mapping[str, Sequence[int]]
 
 # What this Caffe has and 1.0 lacks, as far as it can stand in a deploy net.
-_NEWER = ("ClampedScale", "Clip", "Flip", "Normalize", "ShuffleChannel", "Swish")
+_NEWER = (
+    *("ClampedScale", "Clip", "Flip", "GELU", "GELUTanh", "HardSigmoid", "HardSwish"),
+    *("LayerNorm", "Normalize", "ShuffleChannel", "Swish"),
+)
 # For a pooling's (kernel, stride, pad): the kernel with which an unpadded pooling of
 # stride 2 that rounds up gives the size that this one gives when it rounds down.
 _SAME_SIZE = {(3, 2, 1): 2, (2, 2, 0): 3}
@@ -23,7 +27,7 @@ def stock_layers(layer: Any, shapes: Shapes) -> Iterator[Any]:
         yield from _pooling(layer)
     elif layer.type == "Normalize":
         yield from _normalize(layer, shapes.get(layer.bottom[0]))
-    elif layer.type in _NEWER:
+    elif layer.type in _NEWER or is_graph(layer):
         raise NotStock(layer)
     else:
         yield layer
