@@ -54,34 +54,35 @@ class Reference:
             low, high = (low, middle) if reached else (middle, high)
         return low
 
-    def batch(self, features, labels):
+    def batch(self, features, labels, weights=None):
         """Loss and gradient of one batch, whose rows join the coming step."""
         features = np.asarray(features, dtype=np.float64)
         labels = np.ravel(labels)
+        weights = np.ones(len(labels)) if weights is None else np.ravel(weights)
         outer = int(np.prod(features.shape[: self.axis]))
         cube = features.reshape(outer, self.centers.shape[1], -1)
         residuals = np.zeros_like(cube)
         loss = pull = valid = 0
-        for label, (n, place) in zip(
-            labels, np.ndindex(outer, cube.shape[2]), strict=True
+        for label, w, (n, place) in zip(
+            labels, weights.tolist(), np.ndindex(outer, cube.shape[2]), strict=True
         ):
             if label == self.ignore_label:
                 continue
             valid += 1
             x, label = cube[n, :, place], int(label)
             if self.waiting(label):
-                self.seen.setdefault(label, []).append(x)
+                self.seen.setdefault(label, []).append((w, w * x))
                 continue
             difference = x - self.centers[label]
             p = self.pull(x, self.centers[label])
             pull += p
             if self.distance == "L1":
-                residuals[n, :, place] = np.sign(difference)
-                loss += abs(difference).sum()
+                residuals[n, :, place] = w * np.sign(difference)
+                loss += w * abs(difference).sum()
             else:
-                residuals[n, :, place] = p * difference
-                loss += np.square(p * difference).sum() / 2
-            self.seen.setdefault(label, []).append(residuals[n, :, place])
+                residuals[n, :, place] = w * p * difference
+                loss += w * np.square(p * difference).sum() / 2
+            self.seen.setdefault(label, []).append((w, residuals[n, :, place]))
         z = {"VALID": valid, "FULL": len(labels), "BATCH_SIZE": outer, "NONE": 1}
         z = max(1, z[self.normalization])
         gradient = self.loss_weight * residuals.reshape(features.shape) / z
@@ -89,10 +90,11 @@ class Reference:
 
     def commit(self):
         for label, rows in self.seen.items():
-            if self.alpha and self.waiting(label):
-                self.centers[label] = np.mean(rows, axis=0)
-            else:
-                self.centers[label] += self.alpha * np.sum(rows, 0) / (1 + len(rows))
+            count, total = map(sum, zip(*rows, strict=True))
+            if not (self.alpha and self.waiting(label)):
+                self.centers[label] += self.alpha * total / (1 + count)
+            elif count:
+                self.centers[label] = total / count
         self.seen = {}
 
     def step(self, features, labels):

@@ -25,20 +25,27 @@ pytestmark = pytest.mark.usefixtures("device")
 DISTANCES = {"L2": "", "L1": 'distance_type: "L1"', "COSINE": "type: COSINE"}
 
 
-def layer_for(classes, rule):
+def weights_input(shape):
+    return f"""layer {{ name: "w" type: "Input" top: "w"
+      input_param {{ shape {{ dim: {list(shape)} }} }} }}\n"""
+
+
+def layer_for(classes, rule, extra=""):
     ignore = rule["ignore_label"]
     return center_loss(
         f"num_output: {classes} {DISTANCES[rule.get('distance', 'L2')]} "
         + " ".join(f"{k}: {rule[k]}" for k in ("alpha", "margin", "axis", "init")),
-        f"""top: "pull" loss_weight: {rule["loss_weight"]} loss_param {{
+        f"""{extra} top: "pull" loss_weight: {rule["loss_weight"]} loss_param {{
           normalization: {rule["normalization"]}
           {"" if ignore is None else f"ignore_label: {ignore}"} }}""",
     )
 
 
 def check_trajectory(folder, shape, label_shape, classes, rule, iter_size, seed):
-    rng = np.random.default_rng(seed)
-    net_text = inputs(shape, label_shape) + layer_for(classes, rule)
+    rng, rule = np.random.default_rng(seed), dict(rule)
+    weighted = rule.pop("weighted", False)
+    net_text = inputs(shape, label_shape) + weights_input(label_shape) * weighted
+    net_text += layer_for(classes, rule, 'bottom: "w"' * weighted)
     solver = make_solver(folder, net_text, f"iter_size: {iter_size}")
     net = solver.net
     start = rng.normal(size=centers(net).shape)
@@ -53,7 +60,11 @@ def check_trajectory(folder, shape, label_shape, classes, rule, iter_size, seed)
             if rule["ignore_label"] is not None:
                 y[rng.random(label_shape) < 0.3] = rule["ignore_label"]
             feed(net, x, y)
-            expected.append(reference.batch(x, y))
+            w = None
+            if weighted:  # A third of them are 0.
+                w = net.blobs["w"].data
+                w[...] = rng.uniform(-1, 2, label_shape).clip(0)
+            expected.append(reference.batch(x, y, w))
 
     net.before_forward(next_batch)
     for _ in range(3):
@@ -76,9 +87,10 @@ def check_trajectory(folder, shape, label_shape, classes, rule, iter_size, seed)
     ("distance", "margin"),
     [("L1", 0), ("COSINE", 0), ("COSINE", 0.6), ("COSINE", -0.3), ("COSINE", 1)],
 )
-def test_other_distances(tmp_path, distance, margin, shape, init):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_other_distances(tmp_path, distance, margin, shape, init, weighted):
     rule = {"distance": distance, "margin": margin, "init": init, "axis": 1}
-    rule |= {"alpha": 0.5, "loss_weight": 0.3}
+    rule |= {"alpha": 0.5, "loss_weight": 0.3, "weighted": weighted}
     rule |= {"ignore_label": -1, "normalization": "VALID"}
     check_trajectory(tmp_path, shape, (shape[0], *shape[2:]), 12, rule, 2, seed=0)
 
@@ -91,6 +103,7 @@ RULES = st.fixed_dictionaries(
         "ignore_label": st.sampled_from([None, -1, 0, 255]),
         "normalization": st.sampled_from(["VALID", "FULL", "BATCH_SIZE", "NONE"]),
         "init": st.sampled_from(["FILLER", "FIRST_BATCH"]),
+        "weighted": st.booleans(),
     }
 )
 
@@ -113,7 +126,9 @@ def test_any_shape_and_setting(tmp_path, data, shape, classes, rule, iter_size, 
     check_trajectory(tmp_path, shape, label_shape, classes, rule, iter_size, seed)
 
 
-@pytest.mark.parametrize("iter_size", [1, 2])
+@pytest.mark.parametrize(
+    ("iter_size", "weighted"), [(1, False), (2, False), (1, True), (2, True)]
+)
 @pytest.mark.parametrize(
     ("shape", "label_shape", "classes"),
     [
@@ -127,11 +142,60 @@ def test_any_shape_and_setting(tmp_path, data, shape, classes, rule, iter_size, 
     ids=["by class", "few classes", "long", "pixels", "sparse pixels", "streamed"],
 )
 def test_batches_large_enough_for_threads(
-    tmp_path, shape, label_shape, classes, iter_size
+    tmp_path, shape, label_shape, classes, iter_size, weighted
 ):
     rule = {"alpha": 0.5, "loss_weight": 0.3, "margin": 2.0, "axis": 1}
+    rule |= {"weighted": weighted}
     rule |= {"ignore_label": -1, "normalization": "VALID", "init": "FIRST_BATCH"}
     check_trajectory(tmp_path, shape, label_shape, classes, rule, iter_size, 0)
+
+
+def weighted_net(folder, shape=(8, 3), settings="num_output: 5", extra=""):
+    layer = center_loss(settings, f'bottom: "w" {extra}')
+    return make_net(folder, inputs(shape) + weights_input(shape[:1]) + layer)
+
+
+@pytest.mark.parametrize("margin", [0, 3])
+def test_weights_of_one_change_no_bit(tmp_path, margin):
+    def train(net, **weights):
+        for step in range(3):
+            x, y = random_batch(step, 300, 70, 40)
+            loss = float(net.forward(x=x, y=y, **weights)["center"])
+            net.backward()
+        return loss, centers(net).tobytes(), net.blobs["x"].diff.tobytes()
+
+    settings = f"num_output: 40 init: FIRST_BATCH margin: {margin}"
+    plain = make_net(tmp_path, inputs((300, 70)) + center_loss(settings))
+    weighted = weighted_net(tmp_path, (300, 70), settings)
+    assert train(weighted, w=np.ones(300)) == train(plain)
+
+
+def test_a_weight_of_two_moves_a_center_as_two_rows_do(tmp_path):
+    x, y = random_batch(0)
+    weighted = weighted_net(tmp_path)
+    weighted.forward(x=x, y=y, w=[2, 1, 1, 1, 1, 1, 1, 0])
+    plain, rows = make_net(tmp_path, inputs() + center_loss()), [0, *range(7)]
+    plain.forward(x=x[rows], y=y[rows])
+    for net in weighted, plain:
+        net.backward()
+    close(weighted.blobs["center"].data, plain.blobs["center"].data)
+    close(centers(weighted), centers(plain))
+
+
+@pytest.mark.parametrize("bad", [-0.5, np.nan, np.inf])
+def test_a_bad_weight_is_refused_unless_its_row_is_ignored(tmp_path, bad):
+    net = weighted_net(tmp_path, extra="loss_param { ignore_label: -1 }")
+    (x, y), w = random_batch(0), np.array([1, 1, bad, 1, 1, 1, 1, 1])
+    with pytest.raises(caffe.Error, match=f"Row 2 has the weight {bad}"):
+        net.forward(x=x, y=y, w=w)
+    with pytest.raises(caffe.Error, match="Run forward first"):
+        net.backward()
+    y[2] = -1
+    expected = Reference(centers(net), ignore_label=-1).batch(x, y)
+    close(net.forward(x=x, y=y, w=w)["center"], expected.loss)
+    net.blobs["w"].reshape(7)
+    with pytest.raises(caffe.Error, match="one weight for each label"):
+        net.forward()
 
 
 @pytest.mark.parametrize("kind", SOLVERS)

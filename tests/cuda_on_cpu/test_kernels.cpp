@@ -13,6 +13,7 @@ struct Case {
   int outer, dim, inner, classes, passes;
   Distance distance = Distance::kL2;
   double margin = 1;
+  bool weighted = false;
 };
 
 class EmulatedKernels : public testing::TestWithParam<Case> {};
@@ -30,8 +31,11 @@ std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
     std::vector<double> gradient(x.size(), NAN);
     std::generate(x.begin(), x.end(), normal);
     for (double& label : y) label = random() % 8 ? random() % c.classes : -1.0;
+    std::vector<double> w(y.size());
+    for (double& weight : w) weight = std::max(0.0, normal());
     const Totals totals =
-        pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner},
+        pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner,
+                           c.weighted ? w.data() : nullptr},
              centers.data(), gradient.data());
     results.insert(results.end(),
                    {totals.twice_loss, totals.pull, 1.0 * totals.valid});
@@ -89,7 +93,10 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{70, 300, 1, 40, 1}, Case{70, 33, 1, 40, 3},
                     Case{3, 37, 45, 6, 2}, Case{8300, 3, 1, 4, 1},
                     Case{70, 33, 1, 40, 2, Distance::kL1, 0},
-                    Case{70, 33, 1, 40, 2, Distance::kCosine, 0.1}));
+                    Case{70, 33, 1, 40, 2, Distance::kCosine, 0.1},
+                    Case{70, 300, 1, 40, 1, Distance::kL2, 1, true},
+                    Case{3, 37, 45, 6, 2, Distance::kL2, 0, true},
+                    Case{4300, 3, 1, 4, 1, Distance::kL2, 0, true}));
 
 TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
   Gpu<float> gpu({{2, false, 0}, 0.5, 0, false});

@@ -19,19 +19,21 @@ namespace caffe {
  * @brief Pulls each feature toward the center of its class (Wen, Zhang, Li and
  *        Qiao, ECCV 2016).
  *
- * Row i has feature x_i and label y_i. Class j has center c_j, and n_j rows in
- * one training step. Z is loss_param's normalizer.
+ * Row i has feature x_i, label y_i and weight w_i. Class j has center c_j, and
+ * n_j is the sum of w_i over its rows in one training step. Z is loss_param's
+ * normalizer, which the weights do not change.
  *
  *     p_i    = max(0, 1 - margin / |x_i - c[y_i]|)      1 if there is no margin
  *     e_i    = p_i (x_i - c[y_i])
- *     L      = sum_i |e_i|^2 / (2 Z)
- *     dL/dx  = top_diff e_i / Z
- *     c_j   += alpha sum_{y_i = j} e_i / (1 + n_j)
+ *     L      = sum_i w_i |e_i|^2 / (2 Z)
+ *     dL/dx  = top_diff w_i e_i / Z
+ *     c_j   += alpha sum_{y_i = j} w_i e_i / (1 + n_j)
  *
  * kernels/center_loss/distance.hpp has p_i, e_i and L for the L1 and cosine
  * distances.
  *
- * Bottoms: the features, and one label for each row (see the proto's `axis`).
+ * Bottoms: the features, one label for each row (see the proto's `axis`) and,
+ *          optionally, one weight for each row. Without them w_i is 1.
  * Tops: L and, optionally, the sum of p_i.
  * Blob: the centers, (num_output, D). The solver never touches them.
  *
@@ -50,6 +52,10 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
                const vector<Blob<Dtype>*>& top) override;
 
   const char* type() const override { return "CenterLoss"; }
+  int ExactNumBottomBlobs() const override { return -1; }
+  int MinBottomBlobs() const override { return 2; }
+  int MaxBottomBlobs() const override { return 3; }
+  bool AllowForceBackward(int bottom) const override { return bottom == 0; }
   int ExactNumTopBlobs() const override { return -1; }
   int MinTopBlobs() const override { return 1; }
   int MaxTopBlobs() const override { return 2; }
@@ -76,6 +82,8 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
 
   void FindRows(const Blob<Dtype>& features, const Blob<Dtype>& labels);
   void CheckCenters() const;
+  void CheckWeights(const Blob<Dtype>& weights,
+                    const Blob<Dtype>& labels) const;
   /// Refuses a bad batch, or writes the tops.
   void FinishForward(const kernels::Totals& totals,
                      const vector<Blob<Dtype>*>& bottom,

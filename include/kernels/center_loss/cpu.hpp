@@ -27,7 +27,7 @@ class Cpu {
 
   /// Reads no feature or center if a label is bad.
   Totals Forward(const Batch<T>& batch, const T* centers);
-  /// In one pass, writes scale * p * e to gradient and adds the rows to the
+  /// In one pass, writes scale * w * e to gradient and adds the rows to the
   /// stage. Either may be null.
   void Backward(const Batch<T>& batch, const T* centers, T scale, T* gradient,
                 Stage<T>* stage);
@@ -47,6 +47,7 @@ class Cpu {
   Rule<T> rule_;
   ClassIndex groups_;
   std::vector<int> group_sizes_;
+  std::vector<double> group_counts_;  // The sums of their rows' weights.
   bool by_class_ = false;
   /// The order of both passes, and where each part starts and ends in it.
   std::vector<Visit> visits_;

@@ -31,6 +31,7 @@ struct Batch {
   const T* features;
   const T* labels;
   int outer, dim, inner;
+  const T* weights = nullptr;  // One for each row, or null for ones.
 
   KERNELS_HOST_DEVICE int rows() const { return outer * inner; }
 };
@@ -40,7 +41,7 @@ struct Totals {
   double twice_loss;  // Before Z. Not finite if any residual is not.
   double pull;        // Sum of p.
   int valid;          // Rows not ignored.
-  int bad;            // Rows with a bad label.
+  int bad;            // Rows with a bad label or weight.
 
   KERNELS_HOST_DEVICE void Add(const Totals& other) {
     twice_loss += other.twice_loss;
@@ -53,7 +54,8 @@ struct Totals {
 /// What a row gives to the gradient and to the step of its center.
 template <typename T>
 struct Weights {
-  T pull;
+  T weight;      // w
+  T pull;        // w p
   bool waiting;  // Its center is zero, and moves to the mean of its rows.
 
   template <typename Policy>
@@ -62,9 +64,15 @@ struct Weights {
   }
   template <typename Policy>
   KERNELS_HOST_DEVICE T Step(T difference) const {
-    return Residual<Policy>(difference) + T(waiting) * difference;
+    return Residual<Policy>(difference) + (waiting ? weight : 0) * difference;
   }
 };
+
+/// False for NaN too.
+template <typename T>
+KERNELS_HOST_DEVICE bool IsRowWeight(T weight) {
+  return weight >= 0 && weight < T(INFINITY);
+}
 
 template <typename T>
 struct Rule {
@@ -76,20 +84,23 @@ struct Rule {
 
   /// Weighs a row that is not ignored, and adds it to the totals.
   template <typename Policy>
-  KERNELS_HOST_DEVICE Weights<T> Weigh(const T* sums, bool waiting,
+  KERNELS_HOST_DEVICE Weights<T> Weigh(const T* sums, T weight, bool waiting,
                                        Totals* totals) const {
     const T pull = waiting ? 0 : Policy::Pull(sums, margin);
     // 0 * inf and 0 * NaN are NaN, so no diverged row goes unnoticed.
-    totals->twice_loss += Policy::TwiceLoss(sums, pull);
+    totals->twice_loss += weight * Policy::TwiceLoss(sums, pull);
     totals->pull += pull;
     totals->valid += 1;
-    return {pull, waiting};
+    totals->bad += !IsRowWeight(weight);
+    return {weight, weight * pull, waiting};
   }
 
-  /// What multiplies a class's residual sum. A center that is waiting for its
-  /// first batch is zero, so it moves to the mean.
+  /// What multiplies a class's residual sum, given the sum of its rows'
+  /// weights. A center that is waiting for its first batch is zero, so it moves
+  /// to the mean. It waits on if the weights are too small to divide by.
   KERNELS_HOST_DEVICE T Rate(T count, bool waiting) const {
-    return waiting ? 1 / count : alpha / (1 + count);
+    if (waiting) return count > T(1e-30) ? 1 / count : 0;
+    return alpha / (1 + count);
   }
 };
 

@@ -91,9 +91,25 @@ void CenterLossLayer<Dtype>::CheckCenters() const {
 }
 
 template <typename Dtype>
+void CenterLossLayer<Dtype>::CheckWeights(const Blob<Dtype>& weights,
+                                          const Blob<Dtype>& labels) const {
+  for (int row = 0; row < weights.count(); ++row) {
+    const Dtype weight = weights.cpu_data()[row];
+    const int label = rule_.labels.ClassOf(labels.cpu_data()[row]);
+    REFUSE_IF(label != kernels::kIgnored && !kernels::IsRowWeight(weight))
+        << "Row " << row << " has the weight " << weight
+        << ". A weight must be finite, and 0 or more.";
+  }
+}
+
+template <typename Dtype>
 void CenterLossLayer<Dtype>::Reshape(const vector<Blob<Dtype>*>& bottom,
                                      const vector<Blob<Dtype>*>& top) {
   FindRows(*bottom[0], *bottom[1]);
+  REFUSE_IF(bottom.size() > 2 && bottom[2]->count() != bottom[1]->count())
+      << "The labels have shape " << bottom[1]->shape_string()
+      << " and the weights " << bottom[2]->shape_string()
+      << ". Give one weight for each label.";
   CheckCenters();
   for (Blob<Dtype>* scalar : top) scalar->Reshape(vector<int>());
 }
@@ -120,6 +136,7 @@ void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
   if (totals.bad) {
     CheckLabels(*bottom[1], settings_.classes, rule_.labels.has_ignored,
                 rule_.labels.ignored);
+    if (bottom.size() > 2) CheckWeights(*bottom[2], *bottom[1]);
   }
   if (!std::isfinite(totals.twice_loss)) {
     throw Diverged("The distance from a feature to its center is " +
@@ -137,6 +154,9 @@ bool CenterLossLayer<Dtype>::StartBackward(const vector<bool>& propagate_down,
   REFUSE_IF(propagate_down[1])
       << "It cannot backpropagate to labels. Give the layer "
       << "`propagate_down: true propagate_down: false`.";
+  REFUSE_IF(bottom.size() > 2 && propagate_down[2])
+      << "It cannot backpropagate to the rows' weights. Give the layer "
+      << "`propagate_down: [true, false, false]`.";
   Reshape(bottom, {});
   REFUSE_IF(forward_mode_ != Caffe::mode())
       << "Backward needs a Forward that succeeded on this batch and device. "
@@ -151,7 +171,8 @@ void CenterLossLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>& bottom,
   kernels::Totals totals{};
   if (outer_ * inner_ > 0) {
     totals = cpu_->Forward(
-        {bottom[0]->cpu_data(), bottom[1]->cpu_data(), outer_, dim_, inner_},
+        {bottom[0]->cpu_data(), bottom[1]->cpu_data(), outer_, dim_, inner_,
+         bottom.size() > 2 ? bottom[2]->cpu_data() : nullptr},
         this->blobs_[0]->cpu_data());
   }
   FinishForward(totals, bottom, top);

@@ -10,7 +10,8 @@ void CenterLossLayer<Dtype>::Forward_gpu(const vector<Blob<Dtype>*>& bottom,
   kernels::Totals totals{};
   if (outer_ * inner_ > 0) {
     totals = gpu_->Forward(
-        {bottom[0]->gpu_data(), bottom[1]->gpu_data(), outer_, dim_, inner_},
+        {bottom[0]->gpu_data(), bottom[1]->gpu_data(), outer_, dim_, inner_,
+         bottom.size() > 2 ? bottom[2]->gpu_data() : nullptr},
         this->blobs_[0]->gpu_data());
   }
   FinishForward(totals, bottom, top);

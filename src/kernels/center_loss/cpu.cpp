@@ -78,6 +78,15 @@ int Cpu<T>::Plan(const Batch<T>& batch) {
     bad += label == kBadLabel;
     visits_[row] = {row, label, group};
   }
+  if (!batch.weights) {
+    group_counts_.assign(group_sizes_.begin(), group_sizes_.end());
+  } else {
+    group_counts_.assign(most_groups, 0);
+    for (const Visit& visit : visits_) {
+      if (visit.label >= 0)
+        group_counts_[visit.group] += batch.weights[visit.row];
+    }
+  }
 
   int parts = PartsFor(size_t(rows) * batch.dim);
   const int rows_per_class = rows / std::max(1, groups_.size());
@@ -129,7 +138,8 @@ Totals Cpu<T>::Forward(const Batch<T>& batch, const T* centers) {
     ForEachTile<T>(batch, visits_.data(), edges_[part], edges_[part + 1],
                    nullptr, [&](const Tile<T>& tile) {
                      mine.Add(WithPolicy(rule_.distance, [&](auto policy) {
-                       return WeighRows<decltype(policy)>(tile, centers, rule_,
+                       return WeighRows<decltype(policy)>(tile, batch.weights,
+                                                          centers, rule_,
                                                           weights_.data());
                      }));
                    });
@@ -148,7 +158,7 @@ void Cpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
   slots.resize(groups);
   const int old_slots = straight ? stage->size() : groups;
   if (straight) {
-    stage->Count(groups_.labels().data(), group_sizes_.data(), groups,
+    stage->Count(groups_.labels().data(), group_counts_.data(), groups,
                  slots.data());
     zeros_.resize(dim);
   } else if (stage) {
@@ -172,7 +182,7 @@ void Cpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
   });
   for (int part = 0; stage && !straight && part < parts; ++part) {
     for (int g = 0; g < groups; ++g) {
-      stage->Add(groups_.labels()[g], part == 0 ? group_sizes_[g] : 0,
+      stage->Add(groups_.labels()[g], part == 0 ? group_counts_[g] : 0,
                  part_sums_[part].data() + size_t(g) * dim);
     }
   }

@@ -101,7 +101,8 @@ struct Upcoming {
 };
 
 template <typename Policy, typename T>
-KERNELS_KERNEL Totals WeighRows(Tile<T> tile, const T* centers, Rule<T> rule,
+KERNELS_KERNEL Totals WeighRows(Tile<T> tile, const T* row_weights,
+                                const T* centers, Rule<T> rule,
                                 Weights<T>* weights) {
   constexpr int kLine = 64 / sizeof(T), kTerms = Policy::kTerms;
   Totals totals{};
@@ -127,7 +128,8 @@ KERNELS_KERNEL Totals WeighRows(Tile<T> tile, const T* centers, Rule<T> rule,
       sums[t] = sum + Across<kLine>(lanes);
     }
     weights[i] = rule.template Weigh<Policy>(
-        sums, rule.first_batch && AllZero(c, tile.dim), &totals);
+        sums, row_weights ? row_weights[tile.visits[i].row] : 1,
+        rule.first_batch && AllZero(c, tile.dim), &totals);
   }
   return totals;
 }

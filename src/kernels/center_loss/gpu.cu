@@ -116,7 +116,7 @@ struct Gpu<T>::Buffers {
   DeviceArray<Weights<T>> weights;
   DeviceArray<T> row_features, row_gradient, sums, slot_sums;
   DeviceArray<int> slot_labels;
-  DeviceArray<int64_t> slot_counts;
+  DeviceArray<double> run_counts, slot_counts;
   DeviceArray<char> sort_scratch;
 };
 
@@ -140,8 +140,8 @@ Totals Gpu<T>::Forward(const Batch<T>& batch, const T* centers) {
   const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
     return WeighRows<decltype(policy), T>;
   });
-  Launch(kernel, blocks, kThreads, features, batch.labels, rows, batch.dim,
-         centers, rule_, b.keys.Fit(rows), b.indices.Fit(rows),
+  Launch(kernel, blocks, kThreads, features, batch.labels, batch.weights, rows,
+         batch.dim, centers, rule_, b.keys.Fit(rows), b.indices.Fit(rows),
          b.weights.Fit(rows), b.block_totals);
   Check(cudaStreamSynchronize(nullptr));
   Totals totals{};
@@ -170,7 +170,7 @@ void Gpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
   Launch(kernel, blocks, threads,
          transposed ? b.row_features.data() : batch.features, dim, centers,
          rule_.labels.classes, sorted, b.weights.data(), scale, row_gradient,
-         stage ? b.sums.Fit(values) : nullptr);
+         stage ? b.sums.Fit(values) : nullptr, b.run_counts.Fit(rows));
   if (row_gradient != gradient) {
     LaunchTranspose(row_gradient, batch.outer, batch.inner, dim, gradient);
   }
@@ -186,8 +186,8 @@ void Gpu<T>::MoveStage(Stage<T>* stage) {
   const size_t most = std::min(rows, classes);
   Check(cudaMemsetAsync(b.slots_used.Fit(1), 0, sizeof(int)));
   Launch(PackRuns<T>, rows, ThreadsForColumns(dim, kThreads / 2),
-         b.SortedRows(rows), b.sums.data(), dim, classes, b.slots_used.data(),
-         b.slot_labels.Fit(most), b.slot_counts.Fit(most),
+         b.SortedRows(rows), b.sums.data(), b.run_counts.data(), dim, classes,
+         b.slots_used.data(), b.slot_labels.Fit(most), b.slot_counts.Fit(most),
          b.slot_sums.Fit(most * dim));
 
   const size_t count = b.slots_used.Download(1)[0];
@@ -204,8 +204,8 @@ template <typename T>
 void Gpu<T>::Commit(T* centers) {
   const int rows = std::exchange(staged_rows_, 0);
   Launch(CommitRuns<T>, rows, ThreadsForColumns(staged_dim_, kThreads / 2),
-         buffers_->SortedRows(rows), buffers_->sums.data(), staged_dim_, rule_,
-         centers);
+         buffers_->SortedRows(rows), buffers_->sums.data(),
+         buffers_->run_counts.data(), staged_dim_, rule_, centers);
 }
 
 template <typename T>

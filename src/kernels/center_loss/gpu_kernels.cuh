@@ -11,7 +11,8 @@
 //
 // The stage of a batch: rows are sorted by class and cut into chunks, a block
 // for each, so that a large class is spread over many blocks. Each run of one
-// class within a chunk leaves its sum in the row of `sums` where it starts.
+// class within a chunk leaves its sum in the row of `sums` where it starts,
+// and the sum of its rows' weights at that place in `run_counts`.
 namespace kernels {
 
 constexpr int kWarp = 32;
@@ -72,7 +73,8 @@ __global__ void Transpose(const T* __restrict__ from, int outer, int height,
 /// Each block leaves its totals for the host to add.
 template <typename Policy, typename T>
 __global__ void WeighRows(const T* __restrict__ features,
-                          const T* __restrict__ labels, int rows, int dim,
+                          const T* __restrict__ labels,
+                          const T* __restrict__ row_weights, int rows, int dim,
                           const T* __restrict__ centers, Rule<T> rule,
                           int* __restrict__ keys, int* __restrict__ indices,
                           Weights<T>* __restrict__ weights,
@@ -80,7 +82,7 @@ __global__ void WeighRows(const T* __restrict__ features,
   Totals totals{};
   for (int64_t row = WarpIndex(); row < rows; row += WarpCount()) {
     const int label = rule.labels.ClassOf(labels[row]);
-    Weights<T> weight{0, false};
+    Weights<T> weight{0, 0, false};
     if (label >= 0) {
       const T* x = features + row * dim;
       const T* c = centers + int64_t{label} * dim;
@@ -95,7 +97,8 @@ __global__ void WeighRows(const T* __restrict__ features,
       }
       const bool waiting = __all_sync(kAllLanes, zero) && rule.first_batch;
       for (T& sum : sums) sum = WarpSum(sum);
-      weight = rule.template Weigh<Policy>(sums, waiting, &totals);
+      weight = rule.template Weigh<Policy>(
+          sums, row_weights ? row_weights[row] : 1, waiting, &totals);
     }
     totals.bad += label == kBadLabel;
     if (Lane() == 0) {
@@ -139,7 +142,8 @@ __global__ void SumResiduals(const T* __restrict__ features, int dim,
                              const T* __restrict__ centers, int classes,
                              Sorted sorted,
                              const Weights<T>* __restrict__ weights, T scale,
-                             T* __restrict__ gradient, T* __restrict__ sums) {
+                             T* __restrict__ gradient, T* __restrict__ sums,
+                             double* __restrict__ run_counts) {
   __shared__ int keys[kMaxChunk], rows[kMaxChunk];
   __shared__ Weights<T> weight[kMaxChunk];
   const int first = blockIdx.x * sorted.chunk;
@@ -150,6 +154,14 @@ __global__ void SumResiduals(const T* __restrict__ features, int dim,
     weight[threadIdx.x] = weights[rows[threadIdx.x]];
   }
   __syncthreads();
+  if (sums && blockIdx.y == 0 && threadIdx.x < count) {
+    // From each row to the end of its run. Only a run's first place is read.
+    double rest = 0;
+    for (int i = threadIdx.x; i < count && keys[i] == keys[threadIdx.x]; ++i) {
+      rest += weight[i].weight;
+    }
+    run_counts[first + threadIdx.x] = rest;
+  }
   for (int d = blockIdx.y * blockDim.x + threadIdx.x; d < dim;
        d += gridDim.y * blockDim.x) {
     T sum = 0;
@@ -223,22 +235,25 @@ __device__ void MoveCenter(T* center, int dim, const Rule<T>& rule, T count,
 
 /// A block for each place: the one where a class starts moves its center.
 template <typename T>
-__global__ void CommitRuns(Sorted sorted, const T* __restrict__ sums, int dim,
+__global__ void CommitRuns(Sorted sorted, const T* __restrict__ sums,
+                           const double* __restrict__ run_counts, int dim,
                            Rule<T> rule, T* __restrict__ centers) {
   const int place = blockIdx.x;
   const int size = ClassSize(sorted, rule.labels.classes, place);
   if (size == 0) return;
   MoveCenter<T>(
-      centers + int64_t{sorted.keys[place]} * dim, dim, rule, size,
+      centers + int64_t{sorted.keys[place]} * dim, dim, rule,
+      ClassSum(run_counts, 1, sorted.chunk, place, size, 0),
       [=](int d) { return ClassSum(sums, dim, sorted.chunk, place, size, d); });
 }
 
 /// As CommitRuns, but packs each class into a slot. The order of the slots may
 /// differ between runs; what each holds does not.
 template <typename T>
-__global__ void PackRuns(Sorted sorted, const T* __restrict__ sums, int dim,
+__global__ void PackRuns(Sorted sorted, const T* __restrict__ sums,
+                         const double* __restrict__ run_counts, int dim,
                          int classes, int* slots_used, int* __restrict__ labels,
-                         int64_t* __restrict__ counts,
+                         double* __restrict__ counts,
                          T* __restrict__ slot_sums) {
   const int place = blockIdx.x;
   const int size = ClassSize(sorted, classes, place);
@@ -247,7 +262,7 @@ __global__ void PackRuns(Sorted sorted, const T* __restrict__ sums, int dim,
   if (threadIdx.x == 0) {
     slot = atomicAdd(slots_used, 1);
     labels[slot] = sorted.keys[place];
-    counts[slot] = size;
+    counts[slot] = ClassSum(run_counts, 1, sorted.chunk, place, size, 0);
   }
   __syncthreads();
   for (int d = threadIdx.x; d < dim; d += blockDim.x) {
@@ -259,7 +274,7 @@ __global__ void PackRuns(Sorted sorted, const T* __restrict__ sums, int dim,
 /// A block for each slot of a host's stage.
 template <typename T>
 __global__ void CommitSlots(const int* __restrict__ labels,
-                            const int64_t* __restrict__ counts,
+                            const double* __restrict__ counts,
                             const T* __restrict__ slot_sums, int dim,
                             Rule<T> rule, T* __restrict__ centers) {
   const T* sum = slot_sums + int64_t{blockIdx.x} * dim;

@@ -1,11 +1,21 @@
 #include "kernels/center_loss/stage.hpp"
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
 
 namespace kernels {
+namespace {
+
+/// What precedes each residual sum in an exported stage.
+struct Header {
+  int64_t label;
+  double count;
+};
+
+}  // namespace
 
 template <typename T>
 void Stage<T>::FitSums() {
@@ -26,7 +36,7 @@ int Stage<T>::Slot(int label) {
 }
 
 template <typename T>
-void Stage<T>::Count(const int* labels, const int* rows, int classes,
+void Stage<T>::Count(const int* labels, const double* rows, int classes,
                      int* slots) {
   if (size() == 0) {
     labels_.assign(labels, labels + classes);
@@ -45,7 +55,7 @@ void Stage<T>::Count(const int* labels, const int* rows, int classes,
 }
 
 template <typename T>
-void Stage<T>::Add(int label, int64_t rows, const T* residual_sum) {
+void Stage<T>::Add(int label, double rows, const T* residual_sum) {
   const int slots = size(), slot = Slot(label);
   counts_[slot] += rows;
   T* total = sum(slot);
@@ -63,10 +73,10 @@ void Stage<T>::Clear() {
 template <typename T>
 std::string Stage<T>::Export() const {
   std::string records;
-  records.reserve(size() * (2 * sizeof(int64_t) + dim_ * sizeof(T)));
+  records.reserve(size() * (sizeof(Header) + dim_ * sizeof(T)));
   for (int slot = 0; slot < size(); ++slot) {
-    const int64_t head[] = {labels()[slot], counts_[slot]};
-    records.append(reinterpret_cast<const char*>(head), sizeof head);
+    const Header head{labels()[slot], counts_[slot]};
+    records.append(reinterpret_cast<const char*>(&head), sizeof head);
     records.append(reinterpret_cast<const char*>(sum(slot)), dim_ * sizeof(T));
   }
   return records;
@@ -74,18 +84,18 @@ std::string Stage<T>::Export() const {
 
 template <typename T>
 void Stage<T>::Import(const std::string& records, int classes) {
-  int64_t head[2];
+  Header head;
   std::vector<T> residual_sum(dim_);
   const size_t record = sizeof head + dim_ * sizeof(T);
   for (size_t at = 0; at < records.size(); at += record) {
-    std::memcpy(head, &records[at], sizeof head);
-    if (records.size() % record || head[0] < 0 || head[0] >= classes) {
+    std::memcpy(&head, &records[at], sizeof head);
+    if (records.size() % record || head.label < 0 || head.label >= classes) {
       throw std::invalid_argument(
           "The ranks' centers differ in shape. Give all ranks the same net.");
     }
     std::memcpy(residual_sum.data(), &records[at + sizeof head],
                 dim_ * sizeof(T));
-    Add(head[0], head[1], residual_sum.data());
+    Add(head.label, head.count, residual_sum.data());
   }
 }
 
