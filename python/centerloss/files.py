@@ -181,21 +181,19 @@ class OutputFolder:
     def stage(self, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
         """Yield an empty folder, whose files replace our own on success."""
         self.check(overwrite, inputs)
-        # An existing folder may be a mount point or the working directory, so it is
-        # refilled and not renamed. The stage's name is fixed so that the next run
-        # clears what a killed one left.
-        out, refill = self.path, self.path.exists()
-        stage = out / _STAGE if refill else out.with_name(f"{_STAGE}-{out.name[:48]}")
-        with self if refill else OutputFolder(stage, self.kind):
-            try:
-                stage.mkdir(exist_ok=True)
-                for entry in stage.iterdir():
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-                yield stage
-                _write_manifest(stage, self.kind, _files_under(stage))
-                self._commit(stage, overwrite)
-            finally:
-                shutil.rmtree(stage, ignore_errors=True)
+        if self.path.exists():  # It may be a mount point, so it is not renamed.
+            staging = self.scratch()
+        else:
+            beside = self.path.with_name(f"{_STAGE}-{self.path.name[:48]}")
+            staging = _emptied(beside, OutputFolder(beside, self.kind))
+        with staging as stage:
+            yield stage
+            _write_manifest(stage, self.kind, _files_under(stage))
+            self._commit(stage, overwrite)
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        """An empty subfolder, which is deleted afterwards."""
+        return _emptied(self.path / _STAGE, self)
 
     @property
     def replacement(self) -> "OutputFolder":
@@ -306,6 +304,19 @@ class OutputFolder:
                 (out / Path(top).relative_to(ready)).mkdir(exist_ok=True)
             _replace(ready / MANIFEST, out / MANIFEST)
         shutil.rmtree(ready, ignore_errors=True)
+
+
+@contextmanager
+def _emptied(folder: Path, lock: OutputFolder) -> Iterator[Path]:
+    """Such a folder has a fixed name, so that the next job clears a killed one's."""
+    with lock:
+        try:
+            folder.mkdir(exist_ok=True)
+            for entry in folder.iterdir():
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from centerloss import objectives, upgrade
+from centerloss import backbones, objectives, upgrade
+from centerloss.backbones.base import Backbone
 from centerloss.errors import Error
 from centerloss.files import PathLike, write_text
 from centerloss.objectives.base import Objective
@@ -17,26 +18,9 @@ from centerloss.objectives.base import Objective
 # Adds layers to a NetSpec, given its image Top, and returns the feature Top.
 BackboneFunction = Callable[[Any, Any], Any]
 
-CUSTOM = "custom"  # A stored recipe's name for a net that is not one of BACKBONES.
+CUSTOM = "custom"  # A stored recipe's name for a net that is not in `backbones`.
 MIN_STEPS = 300
 
-_RESNET = {
-    "width": 64,
-    "feature_width": 0,
-    "loss_weight": 0.001,
-    "epochs": 8,
-    "batch_size": 32,
-    "rate": 0.01,
-    "drop_at": (0.75,),
-}
-# What differs from the defaults of Recipe, which are those of "convnet".
-BACKBONES: dict[str, dict[str, Any]] = {
-    "convnet": {},
-    "lenet++": {"feature_width": 2, "rate": 0.01, "drop_at": (0.5, 0.8)},
-    "resnet18": {**_RESNET, "weights": "timm/resnet18.tv_in1k"},
-    "resnet50": {**_RESNET, "weights": "timm/resnet50.tv_in1k"},
-    "mlp": {"width": 256},
-}
 ADAM_RATE_DIVISOR = 25  # Adam's default rate is the backbone's, over this.
 
 
@@ -85,7 +69,7 @@ class Recipe:
     """What to train and how. Settings that are left out get the backbone's defaults."""
 
     backbone: str | BackboneFunction = _setting(  # noqa: RUF009
-        "convnet", _one_of(*BACKBONES), "The net. Vectors get mlp."
+        "convnet", _one_of(*backbones.ALL), "The net. Vectors get mlp."
     )
     width: int = _setting(32, _whole(1), "Channels of the first stage.")
     feature_width: int = _setting(
@@ -152,6 +136,12 @@ class Recipe:
     precision: str = _setting(
         "float32", _one_of("float32", "bf16"), "Of activations and their products."
     )
+    check_every: int = _setting(
+        0, _whole(0), "Steps between scorings of val; 0 for a tenth of the run."
+    )
+    patience: int = _setting(
+        0, _whole(0), "Stop after this many scorings of val with no gain; 0 never does."
+    )
     hold_out: float = _setting(0.0, _BELOW_1, "A share of the data to validate on.")
     hold_out_by: str = _setting(
         "images", _one_of("images", "classes"), "What --hold-out sets aside."
@@ -173,7 +163,7 @@ class Recipe:
         for setting in fields(self):  # The backbone is the first.
             name, usual = setting.name, setting.metadata["usual"]
             if (value := getattr(self, name)) is None:
-                value = BACKBONES.get(self.backbone_name, {}).get(name, usual)
+                value = self._backbone.defaults.get(name, usual)
             if name != "backbone" or not (callable(value) or value == CUSTOM):
                 value = _checked(name, value, usual, setting.metadata["rule"])
             object.__setattr__(self, name, value)
@@ -195,12 +185,17 @@ class Recipe:
             )
         if each == 1 and any(objective.per_class for objective in self.objectives):
             raise Error(f"{self.loss} compares pairs, so per_class must be 2 or more")
-        if self.last_stride != 2 and not self.backbone_name.startswith("resnet"):
+        if self.last_stride != 2 and not self._backbone.strided:
             raise Error(f"last_stride is for a ResNet, not for {self.backbone_name}")
 
     @property
     def backbone_name(self) -> str:
         return self.backbone if isinstance(self.backbone, str) else CUSTOM
+
+    @property
+    def _backbone(self) -> Backbone | type[Backbone]:
+        """A custom net has the defaults of the base class."""
+        return backbones.ALL.get(self.backbone_name, Backbone)
 
     @property
     def objectives(self) -> list[Objective]:
@@ -219,6 +214,10 @@ class Recipe:
     def warmup_steps(self) -> int:
         share = self.warmup < 1
         return min(round(self.warmup * (self.steps if share else 1)), self.steps)
+
+    @property
+    def steps_between_checks(self) -> int:
+        return self.check_every or math.ceil(self.steps / 10)
 
     def __str__(self) -> str:
         return (

@@ -13,6 +13,7 @@ from caffe.proto import caffe_pb2
 from centerloss import upgrade
 from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
+from centerloss.data.seen import SEEN as SEEN
 from centerloss.data.seen import Seen
 from centerloss.errors import Error
 from centerloss.files import (
@@ -24,7 +25,7 @@ from centerloss.files import (
     write_json,
 )
 from centerloss.nets.loading import SNAPSHOTS, read_prototxt, up_to
-from centerloss.nets.weights import read_weights
+from centerloss.nets.weights import matrix, read_weights
 from centerloss.objectives.base import CENTERS as CENTERS
 from centerloss.objectives.base import CLASSIFIER as CLASSIFIER
 from centerloss.objectives.base import Table as Table
@@ -32,7 +33,6 @@ from centerloss.recipe import Recipe
 from centerloss.report import log
 
 MARKER = "run.json"
-SEEN = "seen.npz"
 _MODEL = "model.caffemodel"
 KIND = Kind("run", MARKER, ("recipe", "classes", "format"), upgrade.RUN_FILES)
 
@@ -55,8 +55,10 @@ class Run:
     data: str | None = None  # The digest of the set that `train` was given, if known.
     # What only the runs that this one was fine-tuned from were trained on.
     earlier_classes: list[str] = field(default_factory=list)
-    # The paths of the "val" and "test" sets whose curves it draws.
+    # The paths of the "val" and "test" sets whose curves it draws, from `path`.
     watched: dict[str, str] = field(default_factory=dict)
+    # For each of those, by digest: whether its class names mean the trained classes.
+    same_classes: dict[str, bool] = field(default_factory=dict)
     # Whether `seen` lists every image behind its weights, from their random start on.
     history_known: bool = False
     made_in: int = NEWEST_VERSION  # The format version that it was started in.
@@ -154,8 +156,7 @@ class Run:
         table, weights = self.tables[name], weights or self.weights()
         blobs, count = read_weights(weights).get(table.layer, []), len(self.classes)
         try:
-            rows = np.asarray(blobs[table.blob], np.float32)
-            # Old Caffe models pad every shape to four axes.
+            rows = np.asarray(matrix(blobs[table.blob]), np.float32)
             rows = rows.reshape(count, rows.shape[-1])
             if table.bias is None:
                 return rows, None
@@ -173,7 +174,7 @@ class Run:
     def seen(self) -> Seen | None:
         """The images that it is known to have been trained on. See `history_known`."""
         if (self.path / SEEN).is_file():
-            return Seen.load(self.path / SEEN)
+            return Seen.load(self.path / SEEN, self.data)
         if self.made_in > 1:
             return None
         # Format version 1 has only the place where its training set lay.

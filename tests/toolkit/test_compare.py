@@ -101,6 +101,31 @@ def test_val_is_scored_and_test_is_left_unseen(tmp_path):
         centerloss.compare(tmp_path / "same", train, test=train, **QUICK)
 
 
+def test_the_winner_is_marked_on_val_and_never_on_test(data, tmp_path):
+    options = [*flags(TINY | {"steps": 8}), "--lambdas=0,0.03,1", "--seeds=0,1"]
+    options += ["--data", data, "--out", tmp_path]
+    printed = run_cli("compare", *options, "--hold-out=0.3").stdout
+    result = json.loads((tmp_path / "metrics.json").read_text())
+    found = {}
+    for run in result["runs"]:
+        found.setdefault(run["lambda"], []).append(run["trained"]["softmax"]["top1"])
+    first, second, _ = sorted(found, key=lambda weight: -np.mean(found[weight]))
+    gap = np.mean(found[first]) - np.mean(found[second])
+    spread = max(np.std(found[weight], ddof=1) for weight in (first, second))
+    (title,) = (row["title"] for row in result["summary"] if row["lambda"] == first)
+    winner = result["winner"]
+    assert (winner["title"], winner["within_spread"]) == (title, gap <= spread)
+    assert [winner["gap"], winner["spread"]] == pytest.approx([gap, spread])
+    marked = [
+        line.split("  ")[0] for line in printed.splitlines() if line[-4:] == "best"
+    ]
+    assert marked == [title] * int(gap > 0)
+    assert (", within the seeds' spread" in printed) == (0 < gap <= spread)
+
+    settings = QUICK | {"lambdas": [0, 0.03]}
+    assert centerloss.compare(tmp_path / "on-test", data, **settings)["winner"] is None
+
+
 def test_a_changed_experiment_is_not_answered_with_old_runs(trained, tmp_path):
     def backbone(width):
         filler = {"type": "xavier"}

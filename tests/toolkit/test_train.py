@@ -7,10 +7,12 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from PIL import Image
 from samples import (
     COMMAND,
     TINY,
     flags,
+    pattern,
     run_caffe,
     run_cli,
     wait_for,
@@ -240,7 +242,7 @@ def test_a_kill_while_the_new_run_moves_in_never_hides_it(
 
 def test_one_image_in_every_class_is_refused(tmp_path):
     centerloss.convert(write_folders(tmp_path / "in", range(4), [0]), tmp_path / "data")
-    with pytest.raises(Error, match=r"each of the 4 classes of .* has one image"):
+    with pytest.raises(Error, match="only one image"):
         centerloss.train(tmp_path / "data", tmp_path / "run", **TINY)
     assert not (tmp_path / "run").exists()
 
@@ -318,6 +320,37 @@ def test_the_best_model_is_chosen_on_val(data, tmp_path, by, metric):
     assert not model.run.seen().holds(Dataset.open(run / "data/val").hashes).any()
 
 
+def test_a_callback_sees_each_check_and_can_stop_the_run(data, trained, tmp_path):
+    calls = {}
+
+    def callback(step, figures, model):
+        calls[step] = figures, model
+        return step == 21
+
+    run = tmp_path / "run"
+    model = centerloss.train(data, run, callback=callback, check_every=7, **TINY)
+    assert list(calls) == [7, 14, 21] and model.run.trained_steps == 21
+    assert calls[21][0] == {name: rows[-1][1] for name, rows in history(run).items()}
+    early, _, last = (kept.embed(data / "test") for _, kept in calls.values())
+    np.testing.assert_equal(last, model.embed(data / "test"))
+    assert not np.allclose(early, last)
+    resumed = centerloss.train(data, run, resume=True)
+    np.testing.assert_equal(weights(resumed), weights(Model(trained)))
+
+
+def test_patience_ends_a_run_and_resuming_leaves_it_ended(data, tmp_path):
+    run, options = tmp_path / "run", TINY | {"steps": 1000, "check_every": 5}
+    run_cli("train", data, run, "--val", data / "test", "--patience=3", *flags(options))
+    steps, values = np.transpose(history(run)["val_accuracy"])
+    assert steps[-1] == steps[values.argmax()] + 15 < 1000
+    assert centerloss.train(data, run, resume=True).run.trained_steps == steps[-1]
+    longer = centerloss.train(data, run, resume=True, patience=5)
+    assert longer.run.trained_steps >= steps[-1] + 10
+    with pytest.raises(Error, match="--val or --hold-out"):
+        centerloss.train(data, tmp_path / "other", patience=3, **TINY)
+    assert not (tmp_path / "other").exists()
+
+
 def test_nothing_is_chosen_by_test_or_by_trained_images(
     trained, data, tmp_path, caplog
 ):
@@ -354,9 +387,84 @@ def test_vectors_get_the_mlp(tmp_path):
         centerloss.train(data, tmp_path / "other", backbone="convnet")
 
 
-def test_raw_images_and_divergence_get_advice(photos, data, tmp_path):
-    result = run_cli("train", photos / "known", tmp_path / "run", status=1)
-    assert "centerloss convert" in result.stderr
+def test_the_command_converts_a_folder_as_convert_would(photos, trained, tmp_path):
+    run = tmp_path / "run"
+    run_cli("train", photos / "known", run, *flags(TINY))
+    np.testing.assert_equal(weights(Model(run)), weights(Model(trained)))
+    moved = run.rename(tmp_path / "moved")
+    centerloss.train(photos / "known", moved, resume=True, steps=62)
+    assert history(moved)["accuracy"][-1][0] == 62
+    for name in "train", "test":
+        assert f"{moved}/converted/" in (moved / f"{name}.prototxt").read_text()
+    with pytest.raises(Error, match="other data"):
+        centerloss.train(photos / "new", moved, resume=True)
+    assert not list(moved.glob(".centerloss-partial*"))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "tensors", "frame", "converted"])
+def test_data_from_memory(tmp_path, kind):
+    y = np.arange(60) % 5
+    x = np.array([pattern(label, row) for row, label in enumerate(y)])
+    data, val = (x[:40], y[:40]), (x[40:], y[40:])
+    if kind == "tensors":
+        data = tuple(map(pytest.importorskip("torch").from_numpy, data))
+    elif kind == "frame":
+        paths = [str(tmp_path / f"{row}.png") for row in range(40)]
+        for path, image in zip(paths, x, strict=False):
+            Image.fromarray(image).save(path)
+        data = pytest.importorskip("pandas").DataFrame(
+            {"image": paths, "label": y[:40]}
+        )
+    elif kind == "converted":
+        data = centerloss.convert(data, tmp_path / "data")
+    model = centerloss.train(data, tmp_path / "run", val=val, **TINY)
+    assert [int(best.name) for (best,) in model.predict(x[40:])] == y[40:].tolist()
+    assert model.run.best["metric"] == "accuracy"
+
+
+def test_a_share_of_raw_data_is_held_out_with_one_copy(photos, tmp_path):
+    source, run = photos / "known/train", tmp_path / "run"
+    centerloss.train(source, run, hold_out=0.2, **TINY | {"steps": 2})
+    centerloss.train(source, run, resume=True, steps=3)
+    assert sorted(f.parent.name for f in run.rglob("data.mdb")) == ["train", "val"]
+
+
+def numbered(folder, kinds, indices):
+    """A converted set whose classes are numbered from 0."""
+    write_folders(folder / "in", kinds, indices)
+    for number, kind in enumerate(kinds):
+        (folder / f"in/c{kind}").rename(folder / f"in/{number}")
+    return centerloss.convert(folder / "in", folder / "data")["all"]
+
+
+def test_whether_numbered_classes_are_the_same_is_never_guessed(tmp_path):
+    first = numbered(tmp_path / "a", [0, 1, 2], range(4))
+    second = numbered(tmp_path / "b", [0, 1, 2], range(4, 8))
+    short, parent = TINY | {"steps": 2}, tmp_path / "parent"
+    centers = centerloss.train(first, parent, **short).centers.vectors
+    for data, options in (first, {"val": second}), (second, {"weights": parent}):
+        with pytest.raises(Error, match=r"--same-classes .* --new-classes"):
+            centerloss.train(data, tmp_path / "run", **options, **short)
+        assert not (tmp_path / "run").exists()
+    with pytest.raises(Error, match=r"--same-classes .* --new-classes"):
+        centerloss.compare(tmp_path / "compared", first, test=second, **short)
+    assert not list(tmp_path.glob("compared/*seed*"))
+
+    for said, metric in ("same_classes", "accuracy"), ("new_classes", "rank-1"):
+        run, options = tmp_path / said, short | {said: True}
+        centerloss.train(first, run, val=second, **options)
+        resumed = centerloss.train(first, run, resume=True, steps=3)
+        assert resumed.run.best["metric"] == metric
+        centerloss.train(second, run / "tuned", weights=parent, **options)
+        start = read_weights(run / "tuned/initial.caffemodel")["center_loss"][0]
+        assert np.array_equal(start, centers) == (said == "same_classes")
+        result = centerloss.compare(
+            run / "c", first, test=second, lambdas=[0], **options
+        )
+        assert metric in result["summary"][0]["figures"]
+
+
+def test_divergence_gets_advice(data, tmp_path):
     with pytest.raises(Error, match=r"diverged at step \d+.*--rate"):
         centerloss.train(data, tmp_path / "run", **TINY, rate=1e6)
     assert not (tmp_path / "run/model.caffemodel").exists()

@@ -45,6 +45,14 @@ def test_two_ranks_train_and_resume_as_one_with_twice_the_batch(data, tmp_path):
         np.testing.assert_allclose(blobs[0], one[name][0], atol=1e-4, err_msg=name)
 
 
+def test_all_ranks_stop_when_rank_0_runs_out_of_patience(data, tmp_path):
+    settings = flags(TINY | {"steps": 10**6, "warmup": 0, "check_every": 3})
+    run = tmp_path / "run"
+    result = mpirun("train", data, run, "--hold-out=0.2", "--patience=2", *settings)
+    assert result.returncode == 0, result.stderr
+    assert 9 <= Run.open(run).trained_steps < 1000
+
+
 def test_under_mpirun_a_refusal_ends_all_ranks(trained, data, tmp_path):
     for arguments, message in (
         (["train", data, trained], "holds a run"),

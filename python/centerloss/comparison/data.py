@@ -9,13 +9,12 @@ import numpy as np
 from centerloss.data import index
 from centerloss.data.batches import read_batches
 from centerloss.data.dataset import Dataset, find_datasets
-from centerloss.data.opening import open_data
+from centerloss.data.opening import Data, open_data
 from centerloss.data.readers import mnist
 from centerloss.data.source import Source
 from centerloss.data.survey import suggest_format
 from centerloss.data.writer import write_parts
 from centerloss.errors import Error
-from centerloss.files import PathLike
 from centerloss.recipe import Recipe
 
 FOLDER = "data"
@@ -30,7 +29,7 @@ class ComparedData:
     """
 
     def __init__(
-        self, data: PathLike | None, test: PathLike | None, settings: Mapping[str, Any]
+        self, data: Data | None, test: Data | None, settings: Mapping[str, Any]
     ) -> None:
         if data is None and test is not None:
             raise Error("--test needs --data")
@@ -50,19 +49,25 @@ class ComparedData:
             scored = {"val" if split.hold_out else "test": held}
         else:
             scored = {name: parts[name] for name in others}
+        self.may_choose = is_split or "val" in scored  # By anything but a test set.
         self._sources = {"train": train, **scored}
         self._is_converted = not is_split and all(
             source.prepared for source in self._sources.values()
         )
         self.format = suggest_format(train)
         for source in scored.values():
-            if source.prepared and source.format != self.format:
+            if (
+                source.prepared
+                and source.format
+                and not self.format.takes(source.format)
+            ):
                 raise Error(f"convert {source.name} with `--like {train.name}`")
 
     def write(self, out: Path) -> None:
         if not self._is_converted:
             write_parts(self._sources, out / FOLDER, self.format)
         train, scored, *_ = self.open(out).values()
+        train.check_trainable()
         if np.array_equal(np.sort(scored.hashes), np.sort(train.hashes)):
             raise Error(
                 "the images to score are the training images; give only those, with "

@@ -8,7 +8,8 @@ from typing import Any
 from centerloss import objectives
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
-from centerloss.evaluation.evaluate import score
+from centerloss.evaluation.evaluate import FARS
+from centerloss.evaluation.scoring import Scorer, Scores
 from centerloss.evaluation.summary import figures, show
 from centerloss.files import write_csv, write_json
 from centerloss.inference.model import Model
@@ -22,7 +23,7 @@ FILES = (
     *("metrics.json", "runs.csv", "summary.csv"),
     *(f"{n}.{end}" for n in ("metrics", "features", "roc") for end in ("png", "pdf")),
 )
-_PREFERRED_FAR = "TAR at FAR 0.001"
+_PREFERRED_FAR, _SCATTER = "TAR at FAR 0.001", "scatter"
 Figures = dict[str, float | None]
 
 
@@ -47,7 +48,8 @@ class Variant:
 
 
 class Results:
-    def __init__(self, parts: dict[str, Dataset]) -> None:
+    def __init__(self, parts: dict[str, Dataset], same_classes: bool) -> None:
+        self._same = same_classes
         _, self._part, *gallery = parts
         self._scored = parts[self._part].source()
         self._gallery = parts["gallery"].source() if gallery else None
@@ -65,7 +67,7 @@ class Results:
         self._runs.append(run | {"lambda": variant.weight, "seed": int(seed)})
         self._figures.setdefault(variant, {})[seed] = None
         try:
-            scores = model and score(model, self._scored, gallery=self._gallery)
+            scores = model and self._score(model)
         except Error as error:  # The last step may be the one that overflows.
             if "not finite" not in str(error):
                 raise
@@ -86,8 +88,17 @@ class Results:
         if "roc" in section:
             self._rocs.setdefault(variant.title, section["roc"])
 
-    def write(self, out: Path) -> dict[str, Any]:
-        """Write `FILES`, and return what metrics.json holds."""
+    def _score(self, model: Model) -> Scores:
+        scorer = Scorer(model, FARS, self._same)
+        if self._gallery is None:
+            return scorer.classes(self._scored)
+        return scorer.retrieval(self._scored, self._gallery)
+
+    def write(self, out: Path, may_choose: bool) -> dict[str, Any]:
+        """Write `FILES`, and return what metrics.json holds.
+
+        It names a winner only if the scored part is one to choose by.
+        """
         done = [
             run for seeds in self._figures.values() for run in seeds.values() if run
         ]
@@ -98,16 +109,17 @@ class Results:
         result = {
             "scored": self._about,
             "summary": [*rows.values()],
+            "winner": _winner([*rows.values()], names[0]) if may_choose else None,
             "runs": self._runs,
         }
         write_json(out / "metrics.json", result)
         self._write_tables(out, names, result["summary"])
 
-        # The first figure, one more that has values, and the last, which is scatter.
-        known = [name for name in names if done[0][name] is not None]
+        # Scatter gets no panel: it improves as a model collapses.
+        known = [n for n in names if done[0][n] is not None and n != _SCATTER]
         second = [_PREFERRED_FAR] if _PREFERRED_FAR in known else known[1:2]
-        shown = list(dict.fromkeys([*known[:1], *second, *known[-1:]]))
-        self._draw_sweep(out / "metrics.png", shown)
+        self._draw_sweep(out / "metrics.png", [*known[:1], *second])
+        shown = [*known[:1], *{_SCATTER}.intersection(names)]
         clouds = {
             f"{variant.title}\n{_caption(rows[variant], shown, seed)}": cloud
             for variant, (seed, cloud) in self._clouds.items()
@@ -168,9 +180,36 @@ class Results:
         draw_sweep(path, rows, panels)
 
 
+def _winner(rows: list[dict[str, Any]], name: str) -> dict[str, Any] | None:
+    """The row with the best mean of the figure `name`, and its lead over the next.
+
+    The spread is the larger standard deviation of the two, or None with one seed. A
+    row that lost a seed to divergence cannot win by those that it has left.
+    """
+    whole = [
+        (row["figures"][name], row["title"])
+        for row in rows
+        if not row["diverged"] and row["figures"][name]["mean"] is not None
+    ]
+    if len(whole) < 2:
+        return None
+    (first, title), (second, next_title), *_ = sorted(
+        whole, key=lambda r: -r[0]["mean"]
+    )
+    gap = first["mean"] - second["mean"]
+    spread = None if first["std"] is None else max(first["std"], second["std"])
+    return {
+        "title": title,
+        "figure": name,
+        "runner_up": next_title,
+        "gap": gap,
+        "spread": spread,
+        "within_spread": None if spread is None else gap <= spread,
+    }
+
+
 def _caption(row: dict[str, Any], names: list[str], seed: int) -> str:
     """The table's figures, which are of all the seeds."""
-    ends = dict.fromkeys([*names[:1], *names[-1:]])
-    text = ", ".join(f"{n} {show(n, row['figures'][n]['mean'])}" for n in ends)
+    text = ", ".join(f"{n} {show(n, row['figures'][n]['mean'])}" for n in names)
     seeds: int = row["seeds"] - row["diverged"]
     return text + f"\nmeans of {seeds} seeds; seed {seed} is drawn" * (seeds > 1)

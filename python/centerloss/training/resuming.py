@@ -10,21 +10,24 @@ from centerloss import upgrade
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
 from centerloss.nets import loading
-from centerloss.nets.backbones import build_body
+from centerloss.nets.body import build_body
 from centerloss.nets.builder import point_solver
 from centerloss.recipe import Recipe
 from centerloss.run import Run
-from centerloss.training.starting import Sets, body_of
+from centerloss.training.sets import Sets
+from centerloss.training.starting import body_of
+
+_MAY_CHANGE = ("steps", "patience", "check_every")
 
 
 def check_same_job(run: Run, data: Dataset, settings: Mapping[str, Any]) -> Recipe:
-    """Return the run's recipe with `settings`, of which only `steps` may differ."""
+    """Return the run's recipe with `settings`, which may not change a step."""
     stored = run.own_recipe.to_json()
     if not run.was_started_on(data):
         raise Error(f"{run.path} was started on other data than {data.path}")
     wanted = Recipe.create(**stored | dict(settings))
     for name, value in wanted.to_json().items():
-        if name != "steps" and value != stored[name]:
+        if name not in _MAY_CHANGE and value != stored[name]:
             raise Error(
                 f"{run.path} was started with {name} {stored[name]}, not {value}; "
                 "resume without that setting, or fine-tune into a new folder with "
@@ -36,14 +39,14 @@ def check_same_job(run: Run, data: Dataset, settings: Mapping[str, Any]) -> Reci
 
 
 def resume_run(run: Run, data: Dataset, settings: Mapping[str, Any]) -> Run:
-    steps = check_same_job(run, data, settings).steps
-    if steps in (0, run.own_recipe.steps):
-        return run
-    if steps < (done := max(run.solver_states(), default=0)):
+    wanted = check_same_job(run, data, settings)
+    changes = {name: getattr(wanted, name) for name in _MAY_CHANGE}
+    steps = changes["steps"] = wanted.steps or run.own_recipe.steps
+    if steps != run.own_recipe.steps and steps < (
+        done := max(run.solver_states(), default=0)
+    ):
         raise Error(f"{run.path} is already at step {done}, past {steps}")
-    run = replace(run, recipe=replace(run.own_recipe, steps=steps))
-    run.save()
-    return run
+    return replace(run, recipe=replace(run.own_recipe, **changes))
 
 
 def point_files(run: Run, sets: Sets) -> Any:

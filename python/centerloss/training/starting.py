@@ -1,87 +1,36 @@
 """Setting up a new run's folder: its data, its prototxts and its starting weights."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import caffe
-from centerloss.data.dataset import Dataset, find_datasets
+from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
-from centerloss.data.seen import Seen
-from centerloss.data.writer import write_parts
+from centerloss.data.seen import Seen, same_classes, shared_numbers
 from centerloss.errors import Error
 from centerloss.files import PathLike
 from centerloss.nets import loading
-from centerloss.nets.backbones import Body, build_body
+from centerloss.nets.body import Body, build_body
 from centerloss.nets.builder import Design, input_scale
 from centerloss.nets.pretrained import copy_weights, read_pretrained
 from centerloss.nets.weights import read_weights
 from centerloss.recipe import CUSTOM, Recipe
 from centerloss.report import log
 from centerloss.run import CENTERS, CLASSIFIER, SEEN, Run, is_run
+from centerloss.training.sets import Sets
 
 _INITIAL = "initial.caffemodel"
-_SPLIT = "data"  # The run's subfolder for the two parts that `hold_out` makes.
 _SHAPE_OF_NET = ("backbone", "width", "feature_width", "last_stride", "neck")
 _MANY_CLASSES, _SUGGESTED_SAMPLE = 40_000, 8192
 
 
-@dataclass(frozen=True)
-class Sets:
-    """What a run trains on, and the "val" and "test" sets that it draws curves of."""
-
-    train: Dataset
-    watched: dict[str, Dataset]
-
-    @classmethod
-    def open(cls, data: PathLike, **others: PathLike | None) -> "Sets":
-        parts = find_datasets(data)
-        train = parts.get("train") or parts.get("all")
-        if train is None:
-            raise Error(f"{data} has no train part, only {', '.join(parts)}")
-        watched = {"val": parts["val"]} if "val" in parts else {}
-        if not watched and "test" in parts and parts["test"].classes == train.classes:
-            watched["test"] = parts["test"]
-        watched |= {k: Dataset.open(v) for k, v in others.items() if v is not None}
-        for other in watched.values():
-            if other.format != train.format:
-                raise Error(f"convert {other.path} with `--like {train.path}`")
-        return cls(train, watched)
-
-    def of(self, run: Run) -> "Sets":
-        """The sets of a run that was started on these."""
-        sets = self._split_in(run.path) if run.own_recipe.hold_out else self
-        watched = dict(sets.watched)
-        for part in run.watched.keys() - watched.keys():
-            with suppress(Error):  # If it is gone, so is its curve.
-                watched[part] = Dataset.open(run.watched[part])
-        return Sets(sets.train, watched)
-
-    def split(self, recipe: Recipe, folder: Path) -> "Sets":
-        if "val" in self.watched:
-            raise Error(f"there is a val part already: {self.watched['val'].path}")
-        kept, held = self.train.source().hold_out(recipe.hold_out, recipe.hold_out_by)
-        write_parts({"train": kept, "val": held}, folder / _SPLIT, self.train.format)
-        return self._split_in(folder)
-
-    def _split_in(self, folder: Path) -> "Sets":
-        parts = find_datasets(folder / _SPLIT)
-        return Sets(parts["train"], {"val": parts["val"], **self.watched})
-
-    @property
-    def for_caffe(self) -> Dataset | None:
-        """What `caffe train` can test on, which must have the trained classes."""
-        same = (d for d in self.watched.values() if d.classes == self.train.classes)
-        return next(same, None)
-
-
-def choose_recipe(settings: Mapping[str, Any], format: ImageFormat) -> Recipe:
+def choose_recipe(settings: Mapping[str, Any], format: ImageFormat | None) -> Recipe:
     """Fill in the defaults. Fine-tuning a run takes that run's shape of net."""
-    implied: dict[str, Any] = {"backbone": "mlp"} if format.is_vector else {}
+    implied: dict[str, Any] = {"backbone": "mlp"} if format and format.is_vector else {}
     if parent := parent_run(settings.get("weights")):
         implied["backbone"] = CUSTOM
         if parent.recipe:
@@ -96,26 +45,30 @@ def parent_run(weights: PathLike | None) -> Run | None:
 
 
 def start_run(
-    folder: Path, recipe: Recipe, sets: Sets, replicas: int, gpu: bool
+    folder: Path,
+    recipe: Recipe,
+    sets: Sets,
+    said: bool | None,
+    replicas: int,
+    gpu: bool,
 ) -> None:
-    """Write a new run's files into the empty `folder`."""
+    """Write a new run's files into the empty `folder`.
+
+    `said` is the caller's word on whether the parent's classes are the data's.
+    """
+    sets.train.check_trainable()
     parent, given = parent_run(recipe.weights), sets
     body = _body(recipe, parent, sets.train.format)
     sets = sets.split(recipe, folder) if recipe.hold_out else sets
     train, recipe = sets.train, recipe.sized_for(len(sets.train), replicas)
-    if max(train.counts) < 2:
-        raise Error(
-            f"each of the {len(train.classes):,} classes of {given.train.path} has one "
-            "image, so there is nothing to learn about a class. If those are not the "
-            "classes that you meant, convert with --label-column or --pattern"
-        )
+    same = bool(parent) and _same_classes(parent, train, said)
     if parent and parent.format.channels == train.format.channels:
         # The parent's tables fit its features, and those its preprocessing.
         train = replace(train, mean=parent.mean, std=1 / parent.scale)
     design = Design(recipe, body, train)
     prototxts = design.prototxts(sets.for_caffe, gpu)
     if recipe.weights != "none":
-        loading.save_weights(_starting_net(design, parent), folder / _INITIAL)
+        loading.save_weights(_starting_net(design, parent, same), folder / _INITIAL)
         prototxts.solver.weights.append(_INITIAL)
     prototxts.write(folder)
     recipe.write(folder / "recipe.toml")
@@ -123,9 +76,9 @@ def start_run(
         *(folder, train.classes, train.format, train.mean, input_scale(train.std)),
         *(body.input, design.feature, design.tables, recipe),
         data=given.train.digest,
-        watched={part: str(data.path) for part, data in given.watched.items()},
+        watched=given.watched_paths(folder),
     )
-    _with_history(run, sets.train, parent).save()
+    sets.related_to(_with_history(run, sets.train, parent, same), said).save()
     many = CLASSIFIER in run.tables and len(run.classes) >= _MANY_CLASSES
     if many and not recipe.sampled_classes:
         log.warning(
@@ -135,15 +88,24 @@ def start_run(
         )
 
 
-def _with_history(run: Run, train: Dataset, parent: Run | None) -> Run:
+def _same_classes(parent: Run | None, train: Dataset, said: bool | None) -> bool:
+    assert parent
+    return same_classes(
+        parent.classes, parent.seen(), train.source(), parent.format, said
+    )
+
+
+def _with_history(run: Run, train: Dataset, parent: Run | None, same: bool) -> Run:
     """Record what the weights will have seen: `train`, and what they saw before."""
     start = run.own_recipe.weights
     if start != "none":
         parent = parent or Run.owning(start)
     before = parent.seen() if parent else None
-    Seen.of(train, before).save(run.path / SEEN)
+    Seen.of(train, before, same).save(run.path / SEEN)
     known = start == "none" or bool(parent and parent.history_known and before)
-    earlier = parent.trained_classes.difference(train.classes) if parent else ()
+    earlier = parent.trained_classes.difference(train.classes) if parent else set()
+    if not same:  # Its numbers would be read as the new list's.
+        earlier.difference_update(shared_numbers(earlier, earlier))
     return replace(run, history_known=known, earlier_classes=sorted(earlier))
 
 
@@ -165,7 +127,7 @@ def _body(recipe: Recipe, parent: Run | None, format: ImageFormat) -> Body:
     return body_of(parent)
 
 
-def _starting_net(design: Design, parent: Run | None) -> Any:
+def _starting_net(design: Design, parent: Run | None, same: bool) -> Any:
     recipe, train = design.recipe, design.train
     if parent:
         path = parent.weights()
@@ -177,17 +139,14 @@ def _starting_net(design: Design, parent: Run | None) -> Any:
     head = [table.layer for table in design.tables.values()]
     # Rows mean something only on the feature that they were trained on.
     fresh = copy_weights(weights, net, head, recipe.weights)
-    if parent and not fresh and body_of(parent) == design.body:
+    if parent and same and not fresh and body_of(parent) == design.body:
         _carry_rows(parent, path, design, net)
     return net
 
 
 def _carry_rows(parent: Run, weights: Path, design: Design, net: Any) -> None:
     """Copy the rows of the classes that both runs have, matched by name."""
-    train, seen = design.train, parent.seen()
-    if seen and (reason := seen.unrelated(train.source(), train.format)):
-        log.warning("every class starts fresh: %s", reason)
-        return
+    train = design.train
     rows = {name: row for row, name in enumerate(parent.classes)}
     old = np.array([rows.get(name, -1) for name in train.classes])
     new, carried = np.flatnonzero(old >= 0), []

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,12 @@ from centerloss.nets import loading
 from centerloss.recipe import MIN_STEPS
 from centerloss.report import log, progress
 from centerloss.run import Run, weights_of
-from centerloss.training.starting import Sets
-from centerloss.training.watching import History, Watch
+from centerloss.training.sets import Sets
+from centerloss.training.watching import Callback, History, Monitor
 
 _LOG = "caffe.log"
 _KEPT_SNAPSHOTS = 2
 _CURVE_POINTS = 300
-_CHECKS = 10  # Of the watched sets, in one run.
 
 
 class Diverged(Error):
@@ -40,8 +39,16 @@ class Diverged(Error):
 def follow(world: Any) -> None:
     """What the ranks but 0 do: step along, if there is anything to train."""
     if plan := world.broadcast(None):
+        *files, every = plan
         with loading.caffe_log():
-            world.solve(_make_solver(world, *plan))
+            solver = _make_solver(world, *files)
+            with world.interruptible(solver):
+                while world.broadcast(None):
+                    solver.step(_next_check(solver, every) - solver.iter)
+
+
+def _next_check(solver: Any, every: int) -> int:
+    return int(min((solver.iter // every + 1) * every, solver.param.max_iter))
 
 
 def _make_solver(world: Any, serialized: bytes, state: Path | None) -> Any:
@@ -57,44 +64,71 @@ def _make_solver(world: Any, serialized: bytes, state: Path | None) -> Any:
     return solver
 
 
+@dataclass(frozen=True)
+class Observers:
+    """How a caller follows a run. None of it changes a step."""
+
+    snapshot_seconds: float
+    events: Callable[..., Any] | None  # Makes TensorBoard's writer.
+    callback: Callback | None
+
+
 class Leader:
     """Rank 0's loop: it steps, and it alone records, watches and snapshots."""
 
-    def __init__(
-        self, run: Run, sets: Sets, seconds: float, events: Callable[..., Any] | None
-    ) -> None:
-        self.run, self.seconds, self.recipe = run, seconds, run.own_recipe
+    def __init__(self, run: Run, sets: Sets, observers: Observers, gpu: bool) -> None:
+        self.run, self.recipe, self.gpu = run, run.own_recipe, gpu
+        self.seconds = observers.snapshot_seconds
         self.name = run.path.name
         if self.name == REPLACEMENT:
             self.name = f"{run.path.parent.name}/{REPLACEMENT}"
         self.states = run.solver_states()
         self.start = max(self.states, default=0)
         run.folder.claim(_LOG, run.model.name)
-        watches = (Watch(run, part, data) for part, data in sets.watched.items())
-        self.watches = [watch for watch in watches if len(watch.sample)]
-        self.history = History(run, self.start, events)
+        self._recent: list[list[float]] = []  # The losses since their last point.
+        self.history = History(run, self.start, observers.events)
+        self.monitor = Monitor(run, sets.watched, self.history, observers.callback, gpu)
 
-    def lead(self, world: Any, settings: Any, gpu: bool) -> None:
+    def lead(self, world: Any, settings: Any) -> None:
+        self.steps, run = settings.max_iter, self.run
+        ended = self.monitor.is_out_of_patience and run.trained_steps >= self.start
+        if run.model.is_file() and (ended or run.trained_steps >= self.steps):
+            log.info("%s is already trained", self.name)
+            world.broadcast(None)
+            return
         doing = f"resuming at step {self.start}" if self.start else self.recipe
         log.info("%s: %s", self.name, doing)
         if self.recipe.precision == "bf16" and not has_bfloat16():
             log.warning("this device has no bfloat16 instructions, so float32 is used")
-        self.gpu, self.steps = gpu, settings.max_iter
-        settings.solver_mode = settings.GPU if gpu else settings.CPU
+        settings.solver_mode = settings.GPU if self.gpu else settings.CPU
         (self.run.path / loading.SNAPSHOTS).mkdir(exist_ok=True)
         plan = settings.SerializeToString(), self.states.get(self.start)
-        world.broadcast(plan)
+        world.broadcast((*plan, self.recipe.steps_between_checks))
         with loading.caffe_log(self.run.path / _LOG), self.history:
             self.solver = _make_solver(world, *plan)
             with world.interruptible(self.solver):
-                self._train()
-        loading.save_weights(self.solver.net, self.run.model)
-        replace(self.run, trained_steps=self.solver.iter).save()
+                self._train(world)
+        self._save(run.model)
+        replace(self.monitor.run, trained_steps=self.solver.iter).save()
         self._warn_if_little_was_learned()
+        self.monitor.warn_if_the_start_is_best()
 
-    def _train(self) -> None:
+    def _save(self, path: Path) -> None:
+        loading.save_weights(self.solver.net, path)
+
+    def _train(self, world: Any) -> None:
+        solver, stop = self.solver, False
+        self._losses = {o.top: solver.net.blobs[o.top] for o in self.recipe.objectives}
         try:
-            self._step_to_the_end()
+            if not solver.iter and self.recipe.weights != "none":
+                stop = self.monitor.check(0, self._save)
+            self._due = time.monotonic() + self.seconds
+            with progress(self.name, self.steps, "step", solver.iter) as bar:
+                while world.broadcast(solver.iter < self.steps and not stop):
+                    end = _next_check(solver, self.recipe.steps_between_checks)
+                    while solver.iter < end:
+                        self._step(bar, end)
+                    stop = self.monitor.check(solver.iter, self._save)
             self._snapshot()
         except KeyboardInterrupt:
             self._snapshot()
@@ -110,31 +144,25 @@ class Leader:
             what = f"{self.name} diverged at step {self.solver.iter}"
             raise Diverged(what, ", with --overwrite") from error
 
-    def _step_to_the_end(self) -> None:
-        solver, steps = self.solver, self.steps
-        losses = {o.top: solver.net.blobs[o.top] for o in self.recipe.objectives}
-        window, recent = min(math.ceil(steps / _CURVE_POINTS), 100), []
-        due = time.monotonic() + self.seconds
-        with progress(self.name, steps, "step", solver.iter) as bar:
-            while solver.iter < steps:
-                solver.step(1)
-                recent.append([float(blob.read()) for blob in losses.values()])
-                last = solver.iter == steps
-                if last or solver.iter % window == 0:
-                    for name, mean in zip(losses, np.mean(recent, 0), strict=True):
-                        self.history.add(name, solver.iter, mean)
-                    recent.clear()
-                    bar.set_postfix_str(self.history.latest(), refresh=False)
-                if last or solver.iter % math.ceil(steps / _CHECKS) == 0:
-                    for watch in self.watches:
-                        self.run = watch.check(self.run, solver, self.history, self.gpu)
-                if time.monotonic() >= due:
-                    began = time.monotonic()
-                    self._snapshot()
-                    # A model that is slow to write must not eat the run's time.
-                    now = time.monotonic()
-                    due = now + max(self.seconds, 20 * (now - began))
-                bar.update()
+    def _step(self, bar: Any, next_check: int) -> None:
+        # Before the step, so that a snapshot never lacks the check of its own step.
+        if (began := time.monotonic()) >= self._due and self.solver.iter > self.start:
+            self._snapshot()
+            # A model that is slow to write must not eat the run's time.
+            now = time.monotonic()
+            self._due = now + max(self.seconds, 20 * (now - began))
+        self.solver.step(1)
+        step = self.solver.iter
+        self._recent.append([float(blob.read()) for blob in self._losses.values()])
+        window = min(math.ceil(self.steps / _CURVE_POINTS), 100)
+        if step == next_check or step % window == 0:
+            for name, mean in zip(self._losses, np.mean(self._recent, 0), strict=True):
+                self.history.add(name, step, mean)
+            self._recent.clear()
+            latest = self.history.latest().items()
+            text = ", ".join(f"{k.removesuffix('_loss')} {v:.3g}" for k, v in latest)
+            bar.set_postfix_str(text, refresh=False)
+        bar.update()
 
     def _snapshot(self) -> None:
         self.solver.snapshot()  # First, since mpirun's kill may be a second away.
@@ -150,7 +178,9 @@ class Leader:
     def _warn_if_little_was_learned(self) -> None:
         classes = len(self.run.classes)
         classes = min(self.recipe.sampled_classes or classes, classes)
-        for objective in self.recipe.objectives if self.steps >= MIN_STEPS else ():
+        for objective in (
+            self.recipe.objectives if self.solver.iter >= MIN_STEPS else ()
+        ):
             losses, chance = self.history[objective.top], objective.guessing(classes)
             if chance and losses and losses[-1][1] > 0.8 * chance:
                 log.warning(

@@ -1,7 +1,8 @@
 """What a run shows while it trains: its curves, and its best model so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
 from centerloss.evaluation.scoring import Scorer
-from centerloss.evaluation.summary import figures
+from centerloss.evaluation.summary import figures, show
 from centerloss.files import read_json, write_json
 from centerloss.inference.model import Model
-from centerloss.nets import loading
 from centerloss.report import log
 from centerloss.run import Run
+
+# Given the step, the latest figures and the model. A true result stops the run.
+Callback = Callable[[int, dict[str, float], Model], object]
 
 _HISTORY, _CURVES, _EVENTS = "history.json", "curves.png", "tensorboard"
 _WATCHED = ".watched.caffemodel"
@@ -41,17 +44,17 @@ class History:
         run.folder.claim(_HISTORY, _CURVES)
         path = run.path / _HISTORY
         self._series: dict[str, list[list[float]]] = {
-            name: [row for row in rows if row[0] <= step]
+            name: [row for row in rows if step and row[0] <= step]
             for name, rows in (read_json(path) if path.exists() else {}).items()
         }
-        if events:
-            folder = run.path / _EVENTS
-            before = set(folder.glob("events.*"))
-            self._writer = events(str(folder), purge_step=step + 1, flush_secs=10)
-            run.folder.record(*set(folder.glob("events.*")) - before)
+        self._events, self._step = events, step
 
     def __enter__(self) -> None:
-        pass
+        if self._events:
+            folder = self._run.path / _EVENTS
+            before, purge = set(folder.glob("events.*")), self._step and self._step + 1
+            self._writer = self._events(str(folder), purge_step=purge, flush_secs=10)
+            self._run.folder.record(*set(folder.glob("events.*")) - before)
 
     def __exit__(self, *raised: object) -> None:
         if self._writer:
@@ -65,12 +68,12 @@ class History:
         if self._writer:
             self._writer.add_scalar(name, value, step)
 
-    def latest(self) -> str:
-        return ", ".join(
-            f"{name.removesuffix('_loss')} {rows[-1][1]:.3g}"
-            for name, rows in self._series.items()
-            if rows
-        )
+    def latest(self) -> dict[str, float]:
+        return {name: rows[-1][1] for name, rows in self._series.items() if rows}
+
+    def on_val(self) -> list[float]:
+        names = (name for name in self._series if name.startswith("val_"))
+        return [value for _, value in self[next(names, "")]]
 
     def save(self) -> None:
         from centerloss.plots.curves import draw_curves
@@ -81,21 +84,100 @@ class History:
             draw_curves(self._run.path / _CURVES, self._series, losses)
 
 
+class Monitor:
+    """What is done at each check: score the watched sets, keep the best, call back."""
+
+    def __init__(
+        self,
+        run: Run,
+        watched: Mapping[str, Dataset],
+        history: History,
+        callback: Callback | None,
+        gpu: bool,
+    ) -> None:
+        self.run, self._history, self._callback, self._gpu = run, history, callback, gpu
+        watches = {part: Watch(run, data) for part, data in watched.items()}
+        self._watches = {k: watch for k, watch in watches.items() if len(watch.sample)}
+        if "val" in self._watches:
+            run.folder.claim(run.best_model.name)
+        elif run.own_recipe.patience:
+            raise Error(
+                "--patience needs held-out images to score; pass --val or --hold-out"
+            )
+
+    def check(self, step: int, save: Callable[[Path], None]) -> bool:
+        """Check the weights that `save` writes. True if the run is to stop."""
+        if not (self._watches or self._callback):
+            return False
+        self.run.folder.claim(_WATCHED)
+        weights = self.run.path / _WATCHED
+        try:
+            save(weights)
+            model = Model(self.run.path, weights=weights, gpu=self._gpu)
+            best = None
+            for part, watch in self._watches.items():
+                metric, value = watch.score(model)
+                name = metric if part == "test" else f"{part}_{metric}"
+                self._history.add(name, step, value)
+                if part == "val" and _beats(value, watch.best_of(self.run)):
+                    best = {
+                        "step": step,
+                        "metric": metric,
+                        "value": value,
+                    } | watch.about
+            stop = self._callback and self._callback(
+                step, self._history.latest(), model
+            )
+            if best:
+                weights.replace(self.run.best_model)
+                self.run = replace(self.run, best=best)
+                self.run.save()
+        finally:
+            weights.unlink(missing_ok=True)
+        if stop or (self.is_out_of_patience and step < self.run.own_recipe.steps):
+            why = "the callback asked to" if stop else "val has stopped improving"
+            log.info("stopping at step %s: %s", f"{step:,}", why)
+            return True
+        return False
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        values, patience = self._history.on_val(), self.run.own_recipe.patience
+        return bool(values) and 0 < patience < len(values) - int(np.argmax(values))
+
+    def warn_if_the_start_is_best(self) -> None:
+        best, values = self.run.best, self._history.on_val()
+        if best and best["step"] == 0 and len(values) > 1:
+            metric = best["metric"]
+            log.warning(
+                "training did not beat the starting model: its %s on val was %s, and "
+                "the final model's is %s. %s is the starting model",
+                *(metric, show(metric, best["value"]), show(metric, values[-1])),
+                self.run.best_model.name,
+            )
+
+
+def _beats(value: float, best: Mapping[str, Any]) -> bool:
+    """Of equals the later is kept, as it has trained longer, but a start must lose."""
+    if best and best["step"] == 0:
+        return bool(value > best["value"])
+    return bool(value >= best.get("value", 0))
+
+
 class Watch:
     """A fixed sample of a held-out set, scored as `evaluate` would score it."""
 
-    def __init__(self, run: Run, part: str, data: Dataset) -> None:
-        self._part, self._digest = part, data.digest
+    def __init__(self, run: Run, data: Dataset) -> None:
+        self._digest = data.digest
         recipe, seen = run.own_recipe, run.seen()
         # Ten checks of this many take about a fifteenth of the run's time.
         size = min(recipe.steps * recipe.batch_size // 50, _MOST_IMAGES)
         size = max(min(size, _MOST_SCORES // len(run.classes)), _FEWEST_IMAGES)
-        self._size: int = self._best(run).get("images", size)
+        self._size: int = self.best_of(run).get("images", size)
         source = data.source()
-        usable, self._same_names = source.labels >= 0, True
+        usable, self._same_names = source.labels >= 0, run.same_classes[data.digest]
         if seen:
             usable &= ~seen.holds(data.hashes)
-            self._same_names = not seen.unrelated(source, run.format)
         rows = np.random.default_rng(0).permutation(np.flatnonzero(usable))
         known = (source.labels_in(run.classes)[rows] >= 0) & self._same_names
         if known.sum() > len(rows) / 2:
@@ -108,33 +190,18 @@ class Watch:
                 "%s gets no curve: its images were trained on, or are too few to pair",
                 data.path,
             )
-        elif part == "val":
-            run.folder.claim(run.best_model.name)
 
-    def check(self, run: Run, solver: Any, history: History, gpu: bool) -> Run:
-        """Add a point to the curve. On val, keep the weights if they are the best."""
-        run.folder.claim(_WATCHED)
-        weights = run.path / _WATCHED
-        try:
-            loading.save_weights(solver.net, weights)
-            model = Model(run.path, weights=weights, gpu=gpu)
-            scores = Scorer(model, (), self._same_names).classes(self.sample)
-            metric, value = next(iter(figures(*scores.metrics.popitem()).items()))
-            value = value or 0.0
-            name = metric if self._part == "test" else f"{self._part}_{metric}"
-            history.add(name, solver.iter, value)
-            # Of equals the later is kept, since it has trained longer.
-            if self._part == "val" and value >= self._best(run).get("value", 0):
-                weights.replace(run.best_model)
-                best = {"step": solver.iter, "metric": metric, "value": value}
-                sample = {"data": self._digest, "images": self._size}
-                run = replace(run, best=best | sample)
-                run.save()
-        finally:
-            weights.unlink(missing_ok=True)
-        return run
+    def score(self, model: Model) -> tuple[str, float]:
+        """The name and value of the main figure."""
+        scores = Scorer(model, (), self._same_names).classes(self.sample)
+        metric, value = next(iter(figures(*scores.metrics.popitem()).items()))
+        return metric, value or 0.0
 
-    def _best(self, run: Run) -> dict[str, Any]:
+    @property
+    def about(self) -> dict[str, Any]:
+        return {"data": self._digest, "images": self._size}
+
+    def best_of(self, run: Run) -> dict[str, Any]:
         """The best so far, if it was found on this set."""
         return run.best if run.best and run.best["data"] == self._digest else {}
 
