@@ -333,10 +333,6 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def written(folder: Path, kind: Kind, *files: Path) -> None:
-    OutputFolder(folder, kind).record(*files)
-
-
 def _listed(folder: Path, kind: Kind | None) -> set[Path] | None:
     if (folder / MANIFEST).is_file():
         manifest = read_json(folder / MANIFEST, "kind", "files")

@@ -79,7 +79,10 @@ class Recipe:
         "none",
         _TEXT,
         "Start from a run, a .caffemodel, a .safetensors file, a Hugging Face model, "
-        "or none.",
+        "or none. A run brings its net, and gentler defaults for the rest.",
+    )
+    freeze: bool = _setting(
+        False, _FLAG, "Keep --weights as they are, and train a linear head on them."
     )
     loss_weight: float = _setting(0.03, _NOT_NEGATIVE, "The weight of center loss.")
     alpha: float = _setting(0.5, _UP_TO_1, "How fast the centers follow their classes.")
@@ -177,6 +180,8 @@ class Recipe:
             for name in ("smoothing", "neck", "sampled_classes"):
                 if getattr(self, name):
                     raise Error(f"{name} is for a classifier, and {self.loss} has none")
+        if self.freeze and self.weights == "none":
+            raise Error("--freeze keeps the starting weights, so it needs --weights")
         each = self.images_per_class
         if each and (self.batch_size % each or self.batch_size == each):
             raise Error(
@@ -211,6 +216,11 @@ class Recipe:
         return list(self.augment)
 
     @property
+    def caches_features(self) -> bool:
+        """Whether the solver has only the head, and reads features computed once."""
+        return self.freeze and not self.augment
+
+    @property
     def warmup_steps(self) -> int:
         share = self.warmup < 1
         return min(round(self.warmup * (self.steps if share else 1)), self.steps)
@@ -221,8 +231,10 @@ class Recipe:
 
     def __str__(self) -> str:
         return (
-            f"{self.backbone_name}, {objectives.title(self.loss, self.loss_weight)}, "
-            f"{self.steps:,} steps of {self.batch_size * self.iter_size}"
+            f"{'frozen ' * self.freeze}{self.backbone_name}, "
+            f"{objectives.title(self.loss, self.loss_weight)}, "
+            f"{self.steps:,} steps of {self.batch_size * self.iter_size}, "
+            f"{'Adam' if self.optimizer == 'adam' else 'SGD'} at {self.rate:g}"
         )
 
     def sized_for(self, images: int, replicas: int = 1) -> "Recipe":

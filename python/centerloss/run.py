@@ -33,6 +33,7 @@ from centerloss.recipe import Recipe
 from centerloss.report import log
 
 MARKER = "run.json"
+INITIAL = "initial.caffemodel"  # The weights at step 0, unless they were random.
 _MODEL = "model.caffemodel"
 KIND = Kind("run", MARKER, ("recipe", "classes", "format"), upgrade.RUN_FILES)
 

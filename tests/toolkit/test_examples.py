@@ -56,14 +56,6 @@ def test_mnist_trains_alike_under_the_binary_and_pycaffe(tmp_path):
     np.testing.assert_allclose(features(), from_binary, rtol=1e-4)
 
 
-def test_verification_tells_two_classes_apart(photos, tmp_path):
-    source = photos / "known/train"
-    a, b = source / "c0/c0_0000.png", source / "c1/c1_0000.png"
-    for other, verdict in ((a, "the same"), (b, "different")):
-        printed = run_script("verification/verify.py", source, tmp_path, a, other)
-        assert "among 2 new classes" in printed and printed.endswith(f"{verdict}\n")
-
-
 def test_the_handwriting_prototxts_are_the_builders():
     for name, text in runpy.run_path(EXAMPLES / "hccr/prototxts.py")["texts"]().items():
         assert (EXAMPLES / f"hccr/{name}.prototxt").read_text() == text

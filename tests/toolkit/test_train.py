@@ -2,17 +2,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-from PIL import Image
+from runs import history, stopped_at
 from samples import (
     COMMAND,
     TINY,
     flags,
-    pattern,
     run_caffe,
     run_cli,
     wait_for,
@@ -25,11 +22,9 @@ import centerloss
 from caffe import layers as L
 from centerloss import Dataset, Error, Model
 from centerloss.data.images import ImageFormat
-from centerloss.files import read_json
 from centerloss.nets import builder, loading
 from centerloss.nets.weights import read_weights
-from centerloss.run import Run, Table
-from centerloss.training.watching import History
+from centerloss.run import Run
 
 
 def files(folder):
@@ -41,24 +36,6 @@ def with_dropout(net, images):
     net.bent = L.TanH(net.hidden, in_place=True)
     net.dropped = L.Dropout(net.bent, in_place=True, dropout_ratio=0.1)
     return net.dropped
-
-
-@contextmanager
-def stopped_at(step):
-    """Within this block, Ctrl-C comes as training passes that step."""
-    add = History.add
-
-    def interrupt(history, name, now, value):
-        if now == step:
-            raise KeyboardInterrupt
-        add(history, name, now, value)
-
-    with patch.object(History, "add", interrupt), pytest.raises(KeyboardInterrupt):
-        yield
-
-
-def history(run):
-    return read_json(run / "history.json")
 
 
 def test_a_run_learns_and_records_both_losses(trained, data):
@@ -240,13 +217,6 @@ def test_a_kill_while_the_new_run_moves_in_never_hides_it(
     assert (run.recipe.steps, run.trained_steps, *run.solver_states()) == (2, 2, 2)
 
 
-def test_one_image_in_every_class_is_refused(tmp_path):
-    centerloss.convert(write_folders(tmp_path / "in", range(4), [0]), tmp_path / "data")
-    with pytest.raises(Error, match="only one image"):
-        centerloss.train(tmp_path / "data", tmp_path / "run", **TINY)
-    assert not (tmp_path / "run").exists()
-
-
 def test_bfloat16_through_the_command_is_near_float32(data, trained, tmp_path):
     result = run_cli("train", data, tmp_path / "run", "--precision=bf16", *flags(TINY))
     assert "precision: BFLOAT16" in (tmp_path / "run/solver.prototxt").read_text()
@@ -257,31 +227,6 @@ def test_bfloat16_through_the_command_is_near_float32(data, trained, tmp_path):
     if "float32 is used" in result.stderr:
         pytest.skip("this device has no bfloat16 instructions")
     assert ours[0] != exact[0]
-
-
-@pytest.mark.parametrize(
-    ("start", "known"),
-    [
-        ("copy", True),
-        ("copy/model.caffemodel", True),
-        ("copy/snapshots/model_iter_60.caffemodel", True),
-        ("copy/from-elsewhere.caffemodel", False),
-        ("lost", False),
-    ],
-)
-def test_the_record_of_images_follows_the_weights(
-    run_copy, data, photos, tmp_path, start, known
-):
-    shutil.copy(run_copy / "model.caffemodel", run_copy / "from-elsewhere.caffemodel")
-    (shutil.copytree(run_copy, tmp_path / "lost") / "seen.npz").unlink()
-    new = centerloss.convert(photos / "new", tmp_path / "new")["all"]
-    settings = TINY | {"steps": 1, "hold_out": 0}
-    centerloss.train(new, tmp_path / "child", weights=tmp_path / start, **settings)
-    run = centerloss.train(
-        new, tmp_path / "grandchild", weights=tmp_path / "child", **settings
-    ).run
-    assert run.history_known is known and run.seen().holds(new.hashes).all()
-    assert run.seen().holds(Dataset.open(data / "train").hashes).all() == known
 
 
 def test_a_batch_that_cannot_fit_leaves_no_run(data, tmp_path):
@@ -374,96 +319,6 @@ def test_tensorboard_gets_the_curves(data, tmp_path):
         np.testing.assert_allclose(found[name], rows, rtol=1e-6)
 
 
-def test_vectors_get_the_mlp(tmp_path):
-    random, labels = np.random.default_rng(0), np.arange(200) % 5
-    vectors = random.normal(50, 3, (5, 12))[labels] + random.normal(size=(200, 12))
-    np.savez(tmp_path / "in.npz", x=vectors.astype("f4"), y=labels)
-    data = tmp_path / "data"
-    centerloss.convert(tmp_path / "in.npz", data, hold_out=0.2)
-    model = centerloss.train(data, tmp_path / "run", steps=40, batch_size=16)
-    assert model.run.recipe.backbone == "mlp"
-    assert centerloss.evaluate(model, data)["trained"]["softmax"]["top1"] > 0.95
-    with pytest.raises(Error, match="--backbone mlp"):
-        centerloss.train(data, tmp_path / "other", backbone="convnet")
-
-
-def test_the_command_converts_a_folder_as_convert_would(photos, trained, tmp_path):
-    run = tmp_path / "run"
-    run_cli("train", photos / "known", run, *flags(TINY))
-    np.testing.assert_equal(weights(Model(run)), weights(Model(trained)))
-    moved = run.rename(tmp_path / "moved")
-    centerloss.train(photos / "known", moved, resume=True, steps=62)
-    assert history(moved)["accuracy"][-1][0] == 62
-    for name in "train", "test":
-        assert f"{moved}/converted/" in (moved / f"{name}.prototxt").read_text()
-    with pytest.raises(Error, match="other data"):
-        centerloss.train(photos / "new", moved, resume=True)
-    assert not list(moved.glob(".centerloss-partial*"))
-
-
-@pytest.mark.parametrize("kind", ["arrays", "tensors", "frame", "converted"])
-def test_data_from_memory(tmp_path, kind):
-    y = np.arange(60) % 5
-    x = np.array([pattern(label, row) for row, label in enumerate(y)])
-    data, val = (x[:40], y[:40]), (x[40:], y[40:])
-    if kind == "tensors":
-        data = tuple(map(pytest.importorskip("torch").from_numpy, data))
-    elif kind == "frame":
-        paths = [str(tmp_path / f"{row}.png") for row in range(40)]
-        for path, image in zip(paths, x, strict=False):
-            Image.fromarray(image).save(path)
-        data = pytest.importorskip("pandas").DataFrame(
-            {"image": paths, "label": y[:40]}
-        )
-    elif kind == "converted":
-        data = centerloss.convert(data, tmp_path / "data")
-    model = centerloss.train(data, tmp_path / "run", val=val, **TINY)
-    assert [int(best.name) for (best,) in model.predict(x[40:])] == y[40:].tolist()
-    assert model.run.best["metric"] == "accuracy"
-
-
-def test_a_share_of_raw_data_is_held_out_with_one_copy(photos, tmp_path):
-    source, run = photos / "known/train", tmp_path / "run"
-    centerloss.train(source, run, hold_out=0.2, **TINY | {"steps": 2})
-    centerloss.train(source, run, resume=True, steps=3)
-    assert sorted(f.parent.name for f in run.rglob("data.mdb")) == ["train", "val"]
-
-
-def numbered(folder, kinds, indices):
-    """A converted set whose classes are numbered from 0."""
-    write_folders(folder / "in", kinds, indices)
-    for number, kind in enumerate(kinds):
-        (folder / f"in/c{kind}").rename(folder / f"in/{number}")
-    return centerloss.convert(folder / "in", folder / "data")["all"]
-
-
-def test_whether_numbered_classes_are_the_same_is_never_guessed(tmp_path):
-    first = numbered(tmp_path / "a", [0, 1, 2], range(4))
-    second = numbered(tmp_path / "b", [0, 1, 2], range(4, 8))
-    short, parent = TINY | {"steps": 2}, tmp_path / "parent"
-    centers = centerloss.train(first, parent, **short).centers.vectors
-    for data, options in (first, {"val": second}), (second, {"weights": parent}):
-        with pytest.raises(Error, match=r"--same-classes .* --new-classes"):
-            centerloss.train(data, tmp_path / "run", **options, **short)
-        assert not (tmp_path / "run").exists()
-    with pytest.raises(Error, match=r"--same-classes .* --new-classes"):
-        centerloss.compare(tmp_path / "compared", first, test=second, **short)
-    assert not list(tmp_path.glob("compared/*seed*"))
-
-    for said, metric in ("same_classes", "accuracy"), ("new_classes", "rank-1"):
-        run, options = tmp_path / said, short | {said: True}
-        centerloss.train(first, run, val=second, **options)
-        resumed = centerloss.train(first, run, resume=True, steps=3)
-        assert resumed.run.best["metric"] == metric
-        centerloss.train(second, run / "tuned", weights=parent, **options)
-        start = read_weights(run / "tuned/initial.caffemodel")["center_loss"][0]
-        assert np.array_equal(start, centers) == (said == "same_classes")
-        result = centerloss.compare(
-            run / "c", first, test=second, lambdas=[0], **options
-        )
-        assert metric in result["summary"][0]["figures"]
-
-
 def test_divergence_gets_advice(data, tmp_path):
     with pytest.raises(Error, match=r"diverged at step \d+.*--rate"):
         centerloss.train(data, tmp_path / "run", **TINY, rate=1e6)
@@ -474,64 +329,6 @@ def test_a_run_that_learned_nothing_says_so(data, tmp_path, caplog):
     settings = TINY | {"steps": np.int64(300), "batch_size": 4, "rate": 1e-9}
     centerloss.train(data, tmp_path / "run", **settings)
     assert "learned little" in caplog.text
-
-
-def test_fine_tuning_carries_shared_classes_over_by_name(trained, tmp_path):
-    write_folders(tmp_path / "in", [3, 6, 30], range(12))
-    data = centerloss.convert(tmp_path / "in", tmp_path / "data", like=None)["all"]
-    model = centerloss.train(
-        data, tmp_path / "run", weights=trained, steps=30, batch_size=12
-    )
-    old = weights(Model(trained))
-    start = weights(
-        Model(tmp_path / "run", weights=tmp_path / "run/initial.caffemodel")
-    )
-    np.testing.assert_equal(start["conv2"], old["conv2"])
-    for layer in ("classifier", "center_loss"):
-        np.testing.assert_equal(start[layer][0][:2], old[layer][0][[3, 6]])
-    assert not start["center_loss"][0][2].any()
-    assert model.centers["c30"].any()
-    assert model.run.trained_classes == {f"c{n}" for n in [*range(7), 30]}
-    assert len(model.run.seen().hashes) == 140 + 36
-    assert centerloss.evaluate(model, data)["trained"]["softmax"]["top1"] > 0.9
-
-
-def test_an_imported_net_is_fine_tuned_with_its_centers(data, tmp_path):
-    spec, old = caffe.NetSpec(), tmp_path / "old"
-    spec.image = L.Input(shape={"dim": [1, 3, 16, 16]})
-    for name, bottom, width in ("fc5", "image", 6), ("theirs", "fc5", 2):
-        filler = {"type": "xavier"}
-        spec[name] = L.InnerProduct(
-            spec[bottom], num_output=width, weight_filler=filler
-        )
-    old.mkdir()
-    loading.write_prototxt(old / "deploy.prototxt", spec.to_proto())
-    loading.make_net(spec.to_proto(), fill=True).save(str(old / "model.caffemodel"))
-    tables = {"centers": Table("theirs", "fc5", "distance")}
-    about = ["c5", "gone"], ImageFormat(3, 16, 16), [127.5] * 3, 1 / 128
-    Run(old, *about, "image", "fc5", tables).save()
-
-    model = centerloss.train(data, tmp_path / "run", weights=old, steps=30, rate=0.01)
-    before = read_weights(old / "model.caffemodel")
-    start = read_weights(tmp_path / "run/initial.caffemodel")
-    np.testing.assert_equal(start["fc5"], before["fc5"])
-    np.testing.assert_equal(start["center_loss"][0][5], before["theirs"][0][0])
-    assert (model.run.mean, model.run.scale) == about[2:]
-    assert centerloss.evaluate(model, data)["trained"]["softmax"]["top1"] > 0.9
-    with pytest.raises(Error, match="imported"):
-        centerloss.train(data, old, resume=True)
-
-
-def test_a_bare_caffemodel_gives_its_backbone_and_never_its_head(
-    trained, data, tmp_path
-):
-    settings = TINY | {"steps": 1, "weights": trained / "model.caffemodel"}
-    centerloss.train(data, tmp_path / "run", **settings)
-    start = weights(
-        Model(tmp_path / "run", weights=tmp_path / "run/initial.caffemodel")
-    )
-    np.testing.assert_equal(start["feature"], weights(Model(trained))["feature"])
-    assert not start["center_loss"][0].any()
 
 
 def test_a_backbone_of_ones_own(data, tmp_path):
@@ -570,7 +367,7 @@ def test_the_builder_chooses_hdf5_by_size(tmp_path, classes, kind):
 
 
 def test_a_run_in_hdf5_resumes_and_loads(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_BINARYPROTO_VALUES", 0)
+    monkeypatch.setattr(loading, "BINARYPROTO_VALUES", 0)
     monkeypatch.setattr(builder, "_HDF5_SNAPSHOT_VALUES", 0)
     centerloss.train(data, tmp_path / "run", **TINY)
     model = centerloss.train(data, tmp_path / "run", resume=True, steps=65)

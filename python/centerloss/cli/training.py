@@ -85,7 +85,7 @@ def compare(out: Path, losses: str | None, **rest: Any) -> None:
     names = None if losses is None else re.split("[,;]", losses.strip(",; "))
     result = centerloss.compare(out, losses=names, **given(rest))
     scored = result["scored"]
-    warning = ", NOT HELD OUT" * (scored["held_out"] is False)
+    warning = summary.HELD_OUT[scored["held_out"]]
     click.echo(f"Scored on the {scored['part']} part, {scored['data']}{warning}")
     click.echo(_table(result["summary"], result["winner"]))
     if result["winner"]:

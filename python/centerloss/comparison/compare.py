@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,10 @@ from centerloss.nets.loading import SNAPSHOTS, device
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.report import log
 from centerloss.run import Run
+from centerloss.training.defaults import choose_recipe, lambda_for, parent_run
 from centerloss.training.resuming import check_same_job, point_files
 from centerloss.training.sets import Sets, watched_classes
-from centerloss.training.starting import choose_recipe, parent_run
+from centerloss.training.start import Start
 from centerloss.training.stepping import Diverged
 from centerloss.training.train import train
 
@@ -74,22 +76,31 @@ def compare(
     settings = {k: v for k, v in given.items() if k not in SPLIT}
     if data is None and not given.keys() & {"backbone", "weights"}:
         settings = DEMO | ({"steps": 0} if "epochs" in given else {}) | settings
-    base = choose_recipe(settings, parts.format)
+    parent = parent_run(settings.get("weights"))
+    base = choose_recipe(settings, parts.format, parent)
     variants = _variants(base, losses, lambdas)
     seeds = [base.seed] if seeds is None else list(dict.fromkeys(seeds))
     if not variants or not seeds:
         raise Error("give at least one loss, one lambda and one seed")
-    jobs = [(variant, seed) for variant in variants for seed in seeds]
-    for variant, seed in jobs:  # So that none is refused hours from now.
-        choose_recipe(settings | variant.settings(seed), parts.format)
+    for variant, seed in product(
+        variants, seeds
+    ):  # So that none is refused hours from now.
+        choose_recipe(settings | variant.settings(seed), parts.format, parent)
 
-    stored = choose_recipe(given, parts.format).to_json()
+    stored = choose_recipe(given, parts.format, parent).to_json()
     shared = {name: stored[name] for name in sorted(given) if name not in _SWEPT}
     experiment = _Experiment(parts, settings, shared, _digest(base.weights))
     inputs = [path for one in (data, test) if one is not None for path in paths_in(one)]
     with OutputFolder(out, KIND) as folder:
         with _place_to_train(experiment, folder, overwrite, inputs) as growing:
-            same = _scores_trained_classes(parts.open(growing.path), base, said)
+            sets = parts.open(growing.path)
+            same = _scores_trained_classes(sets, base, said)
+            if lambdas is None and "loss_weight" not in given:
+                with device(gpu):
+                    start = Start.open(base, parent, sets["train"])
+                    lambda_ = lambda_for(base, parent, start, sets["train"])
+                variants = _variants(replace(base, loss_weight=lambda_), losses, None)
+            jobs = list(product(variants, seeds))
             options = {"same_classes": same_classes, "new_classes": new_classes}
             diverged = _train_all(growing, experiment, jobs, gpu=gpu, **options)
         sets = parts.open(out)
@@ -205,6 +216,7 @@ def _train_all(
     for variant, seed in jobs:
         name = variant.folder(seed)
         own: dict[str, Any] = settings | variant.settings(seed) | sets.watched
+        own["hold_out"] = 0  # It was held out once, for all the runs.
         folder.record(folder.path / name)
         try:
             train(sets.train, folder.path / name, resume=True, **own, **options)

@@ -8,11 +8,11 @@ from typing import Any
 from centerloss import objectives
 from centerloss.data.dataset import Dataset
 from centerloss.errors import Error
-from centerloss.evaluation.evaluate import FARS
 from centerloss.evaluation.scoring import Scorer, Scores
 from centerloss.evaluation.summary import figures, show
 from centerloss.files import write_csv, write_json
 from centerloss.inference.model import Model
+from centerloss.metrics.verification import FARS
 from centerloss.plots.curves import draw_sweep
 from centerloss.plots.features import Cloud, draw_features
 from centerloss.plots.scores import draw_roc

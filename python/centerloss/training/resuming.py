@@ -14,8 +14,9 @@ from centerloss.nets.body import build_body
 from centerloss.nets.builder import point_solver
 from centerloss.recipe import Recipe
 from centerloss.run import Run
+from centerloss.training.freezing import FEATURES
 from centerloss.training.sets import Sets
-from centerloss.training.starting import body_of
+from centerloss.training.start import body_of
 
 _MAY_CHANGE = ("steps", "patience", "check_every")
 
@@ -51,11 +52,12 @@ def resume_run(run: Run, data: Dataset, settings: Mapping[str, Any]) -> Run:
 
 def point_files(run: Run, sets: Sets) -> Any:
     """Make Caffe's files name the folders as they now lie, and return the solver's."""
-    for name, data in (("train", sets.train), ("test", sets.for_caffe)):
+    train = run.path / FEATURES if run.own_recipe.caches_features else sets.train
+    for name, data in (("train", train), ("test", sets.for_caffe)):
         path = run.path / f"{name}.prototxt"
-        if data and path.exists():
+        if data is not None and path.exists():
             net = loading.read_prototxt(path, caffe_pb2.NetParameter())
-            upgrade.reader(net).source = loading.path_text(data.path)
+            upgrade.reader(net).source = loading.path_text(Path(data))
             _update(path, net)
     path = run.path / "solver.prototxt"
     solver = loading.read_prototxt(path, caffe_pb2.SolverParameter())

@@ -1,84 +1,75 @@
-"""Setting up a new run's folder: its data, its prototxts and its starting weights."""
+"""Setting up a new run's folder: its recipe, prototxts, first weights and records."""
 
+import shutil
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import caffe
 from centerloss.data.dataset import Dataset
-from centerloss.data.images import ImageFormat
-from centerloss.data.seen import Seen, same_classes, shared_numbers
-from centerloss.errors import Error
-from centerloss.files import PathLike
+from centerloss.data.seen import SEEN, Seen, same_classes, shared_numbers
 from centerloss.nets import loading
-from centerloss.nets.body import Body, build_body
-from centerloss.nets.builder import Design, input_scale
-from centerloss.nets.pretrained import copy_weights, read_pretrained
-from centerloss.nets.weights import read_weights
+from centerloss.nets.builder import Design, Prototxts
+from centerloss.nets.filling import fill
+from centerloss.nets.fine_tuning import frozen
+from centerloss.nets.weights import Weights, sizes, write_weights
 from centerloss.recipe import CUSTOM, Recipe
 from centerloss.report import log
-from centerloss.run import CENTERS, CLASSIFIER, SEEN, Run, is_run
+from centerloss.run import CLASSIFIER, INITIAL, Run
+from centerloss.training import defaults, freezing
+from centerloss.training.class_rows import carry_rows, start_at_class_means
 from centerloss.training.sets import Sets
+from centerloss.training.start import Start
 
-_INITIAL = "initial.caffemodel"
-_SHAPE_OF_NET = ("backbone", "width", "feature_width", "last_stride", "neck")
 _MANY_CLASSES, _SUGGESTED_SAMPLE = 40_000, 8192
 
 
-def choose_recipe(settings: Mapping[str, Any], format: ImageFormat | None) -> Recipe:
-    """Fill in the defaults. Fine-tuning a run takes that run's shape of net."""
-    implied: dict[str, Any] = {"backbone": "mlp"} if format and format.is_vector else {}
-    if parent := parent_run(settings.get("weights")):
-        implied["backbone"] = CUSTOM
-        if parent.recipe:
-            implied = {name: getattr(parent.recipe, name) for name in _SHAPE_OF_NET}
-    return Recipe.create(**implied | dict(settings))
+@dataclass(frozen=True)
+class Request:
+    """What the caller asked for, but for the data."""
+
+    settings: Mapping[str, Any]
+    same_classes: bool | None  # The caller's word on the parent's classes.
+    replicas: int
+    gpu: bool
 
 
-def parent_run(weights: PathLike | None) -> Run | None:
-    """The run that the setting `weights` names, if it names one."""
-    named = weights not in (None, "none") and is_run(str(weights))
-    return Run.open(str(weights)) if named else None
-
-
-def start_run(
-    folder: Path,
-    recipe: Recipe,
-    sets: Sets,
-    said: bool | None,
-    replicas: int,
-    gpu: bool,
-) -> None:
-    """Write a new run's files into the empty `folder`.
-
-    `said` is the caller's word on whether the parent's classes are the data's.
-    """
-    sets.train.check_trainable()
-    parent, given = parent_run(recipe.weights), sets
-    body = _body(recipe, parent, sets.train.format)
-    sets = sets.split(recipe, folder) if recipe.hold_out else sets
-    train, recipe = sets.train, recipe.sized_for(len(sets.train), replicas)
-    same = bool(parent) and _same_classes(parent, train, said)
-    if parent and parent.format.channels == train.format.channels:
-        # The parent's tables fit its features, and those its preprocessing.
-        train = replace(train, mean=parent.mean, std=1 / parent.scale)
-    design = Design(recipe, body, train)
-    prototxts = design.prototxts(sets.for_caffe, gpu)
-    if recipe.weights != "none":
-        loading.save_weights(_starting_net(design, parent, same), folder / _INITIAL)
-        prototxts.solver.weights.append(_INITIAL)
+def start_run(folder: Path, request: Request, given: Sets, parent: Run | None) -> None:
+    """Write a new run's files into `folder`, which holds nothing but its data."""
+    given.train.check_trainable()
+    same = parent is not None and same_classes(
+        *(parent.classes, parent.seen(), given.train.source(), parent.format),
+        request.same_classes,
+    )
+    recipe, sets = _with_val(request.settings, given, parent, folder)
+    recipe = recipe.sized_for(len(sets.train), request.replicas)
+    start = Start.open(recipe, parent, sets.train)
+    if "loss_weight" not in request.settings:
+        weight = defaults.lambda_for(recipe, parent, start, sets.train)
+        recipe = replace(recipe, loss_weight=weight)
+    if recipe.freeze:
+        design, prototxts = _frozen(folder, recipe, start, sets, request.gpu)
+    else:
+        if defaults.is_foreign(parent) and recipe.backbone == CUSTOM:
+            start = start.with_batch_norm(sets.train.source())
+        design = Design(recipe, start.body, start.as_input(sets.train))
+        prototxts = design.prototxts(sets.for_caffe, request.gpu)
+        if start.weights:
+            weights = _first_weights(start, design, parent if same else None)
+            write_weights(folder / INITIAL, weights)
+    if start.weights:
+        prototxts.solver.weights.append(INITIAL)
     prototxts.write(folder)
     recipe.write(folder / "recipe.toml")
     run = Run(
-        *(folder, train.classes, train.format, train.mean, input_scale(train.std)),
-        *(body.input, design.feature, design.tables, recipe),
+        *(folder, sets.train.classes, start.format, start.mean, start.scale),
+        *(start.body.input, design.feature, design.tables, recipe),
         data=given.train.digest,
         watched=given.watched_paths(folder),
     )
-    sets.related_to(_with_history(run, sets.train, parent, same), said).save()
+    run = _with_history(run, sets.train, parent, same)
+    sets.related_to(run, request.same_classes).save()
     many = CLASSIFIER in run.tables and len(run.classes) >= _MANY_CLASSES
     if many and not recipe.sampled_classes:
         log.warning(
@@ -88,11 +79,58 @@ def start_run(
         )
 
 
-def _same_classes(parent: Run | None, train: Dataset, said: bool | None) -> bool:
-    assert parent
-    return same_classes(
-        parent.classes, parent.seen(), train.source(), parent.format, said
+def _with_val(
+    settings: Mapping[str, Any], sets: Sets, parent: Run | None, folder: Path
+) -> tuple[Recipe, Sets]:
+    """The recipe, and the sets once its share is held out."""
+    recipe = defaults.choose_recipe(settings, sets.train.format, parent)
+    is_open = "hold_out" not in settings and "val" not in sets.watched
+    if is_open and (share := defaults.share_to_hold_out(recipe, parent, sets.train)):
+        recipe = replace(recipe, hold_out=share)
+        log.info(
+            "holding out a tenth of the %s, to see whether training beats the "
+            "starting model; --hold-out 0 trains on all",
+            recipe.hold_out_by,
+        )
+    return recipe, sets.split(recipe, folder) if recipe.hold_out else sets
+
+
+def _first_weights(start: Start, design: Design, rows_from: Run | None) -> Weights:
+    caffe.set_random_seed(design.recipe.seed)
+    net = loading.make_net(design.without_data(), fill=True)
+    # Rows mean something only for the classes, and on the feature, that they were for.
+    tables = [table.layer for table in design.tables.values()]
+    for name, blobs in net.params.items():
+        if name not in tables and sizes(blobs) == sizes(start.weights.get(name, [])):
+            fill(blobs, start.weights[name])
+    if start.is_parents or design.recipe.freeze:
+        carried = carry_rows(rows_from, design, net) if rows_from else []
+        start_at_class_means(start, design, net, carried)
+    return {name: [blob.read() for blob in blobs] for name, blobs in net.params.items()}
+
+
+def _frozen(
+    folder: Path, recipe: Recipe, start: Start, sets: Sets, gpu: bool
+) -> tuple[Design, Prototxts]:
+    """The solver's net has the frozen layers only if augmentation needs them."""
+    features = freezing.write_features(start, sets.train, folder)
+    head, images = (
+        freezing.linear_head(start.body, features),
+        start.as_input(sets.train),
     )
+    alone = Design(replace(recipe, augment=()), head.body, head.as_input(features))
+    names = {layer.name for layer in start.body.layers}
+    kept = {name: blobs for name, blobs in start.weights.items() if name in names}
+    write_weights(folder / INITIAL, kept | _first_weights(head, alone, None))
+    if recipe.caches_features:
+        prototxts = alone.prototxts(None, gpu)
+    else:
+        shutil.rmtree(features.path)
+        body = freezing.joined(frozen(start.body, start.weights), head.body)
+        prototxts = Design(recipe, body, images).prototxts(sets.for_caffe, gpu)
+    # Not marked as frozen, so that a later run can train it.
+    design = Design(recipe, freezing.joined(start.body, head.body), images)
+    return design, replace(prototxts, deploy=design.prototxts(None, gpu).deploy)
 
 
 def _with_history(run: Run, train: Dataset, parent: Run | None, same: bool) -> Run:
@@ -107,61 +145,3 @@ def _with_history(run: Run, train: Dataset, parent: Run | None, same: bool) -> R
     if not same:  # Its numbers would be read as the new list's.
         earlier.difference_update(shared_numbers(earlier, earlier))
     return replace(run, history_known=known, earlier_classes=sorted(earlier))
-
-
-def body_of(run: Run) -> Body:
-    """A run's net up to its neck, or to its feature if it was imported."""
-    feature = run.tables[CENTERS].input if run.recipe else run.feature
-    layers = loading.up_to(run.deploy(), [feature]).layer
-    return Body([each for each in layers if each.type != "Input"], run.input, feature)
-
-
-def _body(recipe: Recipe, parent: Run | None, format: ImageFormat) -> Body:
-    if recipe.backbone != CUSTOM or parent is None:
-        return build_body(recipe, format)
-    if parent.format.shape != format.shape:
-        raise Error(
-            f"the net of {parent.path} takes images of {parent.format}, not {format}; "
-            f"convert the data with `--like {parent.path}`"
-        )
-    return body_of(parent)
-
-
-def _starting_net(design: Design, parent: Run | None, same: bool) -> Any:
-    recipe, train = design.recipe, design.train
-    if parent:
-        path = parent.weights()
-        weights = read_weights(path)
-    else:
-        weights = read_pretrained(recipe.weights, train.format.channels)
-    caffe.set_random_seed(recipe.seed)
-    net = loading.make_net(design.without_data(), fill=True)
-    head = [table.layer for table in design.tables.values()]
-    # Rows mean something only on the feature that they were trained on.
-    fresh = copy_weights(weights, net, head, recipe.weights)
-    if parent and same and not fresh and body_of(parent) == design.body:
-        _carry_rows(parent, path, design, net)
-    return net
-
-
-def _carry_rows(parent: Run, weights: Path, design: Design, net: Any) -> None:
-    """Copy the rows of the classes that both runs have, matched by name."""
-    train = design.train
-    rows = {name: row for row, name in enumerate(parent.classes)}
-    old = np.array([rows.get(name, -1) for name in train.classes])
-    new, carried = np.flatnonzero(old >= 0), []
-    for name, table in design.tables.items():
-        theirs, blobs = parent.tables.get(name), net.params[table.layer]
-        if not theirs or (theirs.scoring, theirs.input) != (table.scoring, table.input):
-            continue
-        vectors, bias = parent.rows(name, weights)
-        if vectors.shape[1] == blobs[table.blob].shape[1]:
-            blobs[table.blob].data[new] = vectors[old[new]]
-            if bias is not None and table.bias is not None:
-                blobs[table.bias].data[new] = bias[old[new]]
-            carried.append(name)
-    if carried:
-        log.info(
-            "%d of %d classes keep their %s from %s",
-            *(len(new), len(old), " and ".join(carried), design.recipe.weights),
-        )

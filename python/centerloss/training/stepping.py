@@ -14,10 +14,11 @@ from caffe._caffe import has_bfloat16
 from caffe.proto import caffe_pb2
 from centerloss.errors import Error
 from centerloss.files import REPLACEMENT
-from centerloss.nets import loading
+from centerloss.nets import frozen, loading
+from centerloss.nets.weights import copy_with
 from centerloss.recipe import MIN_STEPS
 from centerloss.report import log, progress
-from centerloss.run import Run, weights_of
+from centerloss.run import INITIAL, Run, weights_of
 from centerloss.training.sets import Sets
 from centerloss.training.watching import Callback, History, Monitor
 
@@ -58,6 +59,7 @@ def _make_solver(world: Any, serialized: bytes, state: Path | None) -> Any:
     for name in ("snapshot", "weights", "test_net", "test_iter", "test_interval"):
         settings.ClearField(name)
     settings.snapshot_after_train = False  # So Caffe leaves the folder's lock to us.
+    frozen.look_in(Path(settings.train_net).parent)
     with loading.as_file(settings) as path:
         solver = world.solver(path, weights=weights, snapshot=state)
     solver.net.share_memory(keep=[])  # Only the losses are read.
@@ -114,7 +116,14 @@ class Leader:
         self.monitor.warn_if_the_start_is_best()
 
     def _save(self, path: Path) -> None:
-        loading.save_weights(self.solver.net, path)
+        if not self.recipe.caches_features:
+            loading.save_weights(self.solver.net, path)
+            return
+        params = self.solver.net.params.items()
+        head = {
+            name: dict(enumerate(b.read() for b in blobs)) for name, blobs in params
+        }
+        copy_with(self.run.path / INITIAL, path, head)
 
     def _train(self, world: Any) -> None:
         solver, stop = self.solver, False
@@ -168,6 +177,8 @@ class Leader:
         self.solver.snapshot()  # First, since mpirun's kill may be a second away.
         folder, states = self.run.folder, self.run.solver_states()
         files = {step: (state, weights_of(state)) for step, state in states.items()}
+        if self.recipe.caches_features:  # So that it serves as a model.
+            self._save(weights_of(states[self.solver.iter]))
         # Snapshots that were there before, from `caffe train`, are left alone.
         new = (file for step in files.keys() - self.states for file in files[step])
         folder.record(*new)

@@ -16,9 +16,10 @@ from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.run import KIND, Run, has_weights, snapshots_in
+from centerloss.training.defaults import choose_recipe, parent_run
 from centerloss.training.resuming import point_files, resume_run
 from centerloss.training.sets import Sets
-from centerloss.training.starting import choose_recipe, parent_run, start_run
+from centerloss.training.starting import Request, start_run
 from centerloss.training.stepping import Diverged, Leader, Observers, follow
 from centerloss.training.watching import Callback, event_writer
 
@@ -69,9 +70,11 @@ def train(
             job = _Job(
                 data,
                 {k: v for k, v in {"val": val, "test": test}.items() if v is not None},
-                with_recipe(recipe, settings),
-                same_names(new_classes, same_classes),
-                *(world.size, gpu),
+                Request(
+                    with_recipe(recipe, settings),
+                    same_names(new_classes, same_classes),
+                    *(world.size, gpu),
+                ),
             )
             with _run_in(Path(out), job, resume, overwrite) as (run, sets):
                 solver = point_files(run, sets)
@@ -82,14 +85,11 @@ def train(
 
 @dataclass(frozen=True)
 class _Job:
-    """What the caller asked for."""
+    """The caller's data, and the rest of the request."""
 
     data: Data
     watched: dict[str, Data]
-    settings: dict[str, Any]
-    same_classes: bool | None
-    replicas: int
-    gpu: bool
+    request: Request
 
     @property
     def inputs(self) -> list[Path]:
@@ -98,23 +98,22 @@ class _Job:
         ]
 
     def start(self, folder: OutputFolder) -> tuple[Run, Sets]:
-        choose_recipe(self.settings, None)  # Converting may take long.
-        parent = parent_run(self.settings.get("weights"))
+        parent = parent_run(self.request.settings.get("weights"))
+        choose_recipe(self.request.settings, None, parent)  # Converting may take long.
         _adopt_snapshots(folder)
         with folder.stage(True, self.inputs) as stage:
             like = parent.format if parent else None
             sets = Sets.open(self.data, self.watched, stage, like)
-            recipe = choose_recipe(self.settings, sets.train.format)
-            start_run(stage, recipe, sets, self.same_classes, self.replicas, self.gpu)
+            start_run(stage, self.request, sets, parent)
         run = Run.open(folder.path)
         return run, sets.of(run)
 
     def resume(self, folder: Path, scratch: Path) -> tuple[Run, Sets]:
         stored = Run.open(folder)
         given = Sets.open(self.data, self.watched, scratch, stored.format)
-        run = resume_run(stored, given.train, self.settings)
+        run = resume_run(stored, given.train, self.request.settings)
         sets = given.of(run)
-        run = sets.related_to(run, self.same_classes)
+        run = sets.related_to(run, self.request.same_classes)
         if (run.recipe, run.same_classes) != (stored.recipe, stored.same_classes):
             run.save()
         return run, sets
