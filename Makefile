@@ -24,8 +24,8 @@ SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include patches prot
 CXX_FILES := $(shell find benchmarks include python src tests -name '*.[ch]pp' \
   -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: install demo wheel test lint test-caffe test-sanitized test-sanitized-gpu \
-  test-systems benchmark packages-build packages-test usable
+.PHONY: install demo wheel test lint test-caffe test-sanitized test-simulated \
+  simulated test-card test-gpu-build test-systems benchmark packages-build packages-test usable
 .NOTPARALLEL:
 
 install: .venv/installed-examples-$(CAFFE_GPU)
@@ -38,12 +38,10 @@ wheel:
 	  sh packages/wheel.sh $$version $(CUDA)
 
 test: lint $(BUILD)/tests-configured
-	cmake --build $(BUILD) --target all unit_tests emulated_cuda_tests \
-	  cuda_kernels benchmarks
+	cmake --build $(BUILD) --target all unit_tests benchmarks
 	$(BUILD)/unit_tests --gtest_brief=1
 	for narrower in AVX2 SSE41; do ONEDNN_MAX_CPU_ISA=$$narrower \
 	  $(BUILD)/unit_tests --gtest_brief=1 --gtest_filter='Convolvers.*' || exit; done
-	$(BUILD)/emulated_cuda_tests --gtest_brief=1
 	CAFFE_BUILD=$(BUILD) pytest
 
 lint: .venv/installed-test-$(CAFFE_GPU)
@@ -62,11 +60,42 @@ test-sanitized: $(TOOLS) | packages-test
 	cmake --build build/sanitized --target unit_tests
 	build/sanitized/unit_tests --gtest_brief=1
 
-test-sanitized-gpu: $(BUILD)/tests-configured
-	$(if $(CUDA),,$(error This needs the GPU build and a card))
-	cmake --build $(BUILD) --target unit_tests
-	for tool in memcheck racecheck; do compute-sanitizer --tool $$tool \
-	  --error-exitcode 1 $(BUILD)/unit_tests --gtest_brief=1 || exit; done
+# The GPU build's own sources, on a card that the CPU simulates. See docs/gpu.md.
+SIMULATED := PYTHONPATH=$(CURDIR)/build/simulated/python CAFFE_BUILD=build/simulated
+CAFFE_TESTS ?= *
+
+simulated: .venv/installed-test-$(CAFFE_GPU)
+	cmake -B build/simulated -G Ninja -DCAFFE_GPU=SIMULATED -DCAFFE_TESTS=ON
+	cmake --build build/simulated --target all unit_tests caffe_tests
+	cmake --install build/simulated --prefix build/simulated/python >/dev/null
+
+test-simulated: simulated
+	SIMULATED_GPU=leak_check=1 build/simulated/unit_tests --gtest_brief=1 \
+	  --gtest_filter='-Convolvers.*'
+	$(SIMULATED) pytest -m gpu
+	sh tests/caffe_suite.sh build/simulated --gtest_filter='$(CAFFE_TESTS)'
+
+ifeq ($(CARD),simulated)
+test-card: simulated
+	$(SIMULATED) python tests/gpu/card_report.py
+else
+test-card: $(if $(CUDA),$(BUILD)/tests-configured)
+	$(if $(CUDA),,$(error This needs a card. To try it without one, add CARD=simulated))
+	cmake --build $(BUILD) --target all unit_tests caffe_tests benchmarks
+	CAFFE_BUILD=$(BUILD) python tests/gpu/card_report.py
+endif
+
+# Compiles and links against NVIDIA's own headers and libraries. It needs no card.
+ifdef CUDA
+test-gpu-build: .venv/nvidia-$(CUDA) | packages-test
+	cmake -B build/nvcc -G Ninja -DCAFFE_GPU=ON -DCAFFE_PYTHON=OFF \
+	  -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG -DCMAKE_CUDA_FLAGS_RELEASE=-DNDEBUG
+	cmake --build build/nvcc --target caffe_tool
+else
+test-gpu-build:
+	@if sh cmake/choose_gpu.sh ON >/dev/null; then $(MAKE) $@ CAFFE_GPU=ON; \
+	else echo "SKIPPED: the GPU build was not compiled"; fi
+endif
 
 test-systems:
 	sh packages/install.sh packages/systems.txt
@@ -95,7 +124,8 @@ usable:
 
 # An attempt that failed with other libraries leaves nothing behind.
 $(TOOLS): | usable packages-build
-	rm -rf $(if $(wildcard .venv/tools*),.venv) build/cpu build/gpu build/sanitized
+	rm -rf $(if $(wildcard .venv/tools*),.venv) build/cpu build/gpu build/sanitized \
+	  build/simulated build/nvcc
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet --upgrade pip -r packages/tools.txt
 	touch $@

@@ -54,6 +54,7 @@ class Contender:
     shares_memory: bool = True
     channels_last: bool = True
     compiled: bool = False
+    graphed: bool = False
     lean: bool = False
     bfloat: bool = False
 
@@ -63,6 +64,7 @@ def contenders(options: argparse.Namespace) -> list[Contender]:
     ours += [Contender("Ours, CUDA graphs", "GRAPH")] * options.gpu
     theirs = [Contender("PyTorch, channels last")]
     theirs += [Contender("PyTorch, compiled", compiled=True)] * options.compile
+    theirs += [Contender("PyTorch, CUDA graph", graphed=True)] * options.gpu
     theirs += [Contender("PyTorch, lean", lean=True)] * (not options.gpu)
     found = [*ours, *theirs, Contender("PyTorch", channels_last=False)]
     if options.all:
@@ -71,7 +73,7 @@ def contenders(options: argparse.Namespace) -> list[Contender]:
     if options.gpu or caffe._caffe.has_bfloat16():
         found += [
             replace(one, name=f"{one.name}, bfloat16", bfloat=True)
-            for one in ours[-1:] + theirs
+            for one in ours + theirs
         ]
     return found
 
@@ -157,7 +159,13 @@ class Worker:
 
             device = "cuda" if cls.gpu else "cpu"
             cls.solver = TorchSolver(
-                net, solver, weights, device, who.channels_last, who.compiled
+                net,
+                solver,
+                weights,
+                device,
+                who.channels_last,
+                who.compiled,
+                who.graphed,
             )
         cls.solver.feed(*batch(net))
 
@@ -239,8 +247,9 @@ def main() -> None:
     parser.add_argument(
         "nets",
         nargs="*",
-        default=list(nets.NETS),
-        help=f"any of {', '.join(nets.NETS)} (default: all), or a prototxt file",
+        default=[name for name in nets.NETS if name != "resnet50-256"],
+        help=f"any of {', '.join(nets.NETS)} (default: all but the last, which is "
+        "for a GPU), or a prototxt file",
     )
     parser.add_argument(
         "--shape", type=int, nargs=4, metavar=tuple("NCHW"), help="a file's batch"

@@ -125,4 +125,5 @@ NETS: dict[str, Callable[[], Any]] = {
     "convnet": lambda: build("convnet", (128, 1, 28, 28), 964),
     "shufflenet": lambda: build(_shufflenet, (32, 3, 112, 112), 1000),
     "face64": lambda: build(_face64, (16, 3, 112, 96), 10572),
+    "resnet50-256": lambda: build("resnet50", (256, 3, 112, 112), 10572),
 }

@@ -142,7 +142,10 @@ class TorchSolver:
         device: str,
         channels_last: bool,
         compiled: bool = False,
+        graphed: bool = False,
     ) -> None:
+        self.graph = torch.cuda.CUDAGraph() if graphed else None
+        self.steps = 0
         self.device = device
         self.format = torch.channels_last if channels_last else torch.contiguous_format
         self.bfloat = solver.precision == caffe_pb2.BFLOAT16
@@ -177,10 +180,25 @@ class TorchSolver:
             torch.tensor(labels, dtype=torch.long, device=self.device),
         )
 
-    def step(self) -> float:
+    def _step(self) -> Tensor:
         self.optimizer.zero_grad()
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat):
+        cache = self.graph is None  # A capture cannot keep autocast's copies.
+        with torch.autocast(self.device, torch.bfloat16, self.bfloat, cache):
             loss = self.loss(*self.inputs)
         loss.backward()
         self.optimizer.step()
-        return float(loss.item())
+        return loss.detach()
+
+    def step(self) -> float:
+        self.steps += 1
+        if self.graph is None:
+            return float(self._step())
+        if self.steps < 3:  # PyTorch asks for a warm-up on a stream of its own.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                return float(self._step())
+        if self.steps == 3:
+            with torch.cuda.graph(self.graph):
+                self.replayed_loss = self._step()
+        self.graph.replay()
+        return float(self.replayed_loss)

@@ -20,6 +20,12 @@ macro(enable_cuda mode)
   endif()
 endmacro()
 
+if(CAFFE_GPU STREQUAL "SIMULATED")
+  set(WITH_GPU ON)
+  include(${PROJECT_SOURCE_DIR}/tests/simulated_gpu/build.cmake)
+  return()
+endif()
+
 set(WITH_GPU OFF)
 if(CAFFE_GPU STREQUAL "AUTO")
   enable_cuda(AUTO)

@@ -1,5 +1,5 @@
-# Targets that are built only when asked for: our C++ tests, Caffe's own, the
-# benchmarks, and a compile of the CUDA kernels that needs no GPU library.
+# Targets that are built only when asked for: our C++ tests, Caffe's own, and
+# the benchmarks.
 find_package(GTest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
@@ -8,13 +8,13 @@ target_link_libraries(unit_tests PRIVATE caffe GTest::gtest)
 target_compile_options(unit_tests PRIVATE -O0)
 add_test(NAME unit_tests COMMAND unit_tests)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS tests/cuda_on_cpu/*.cpp src/kernels/*.cpp)
-add_executable(emulated_cuda_tests EXCLUDE_FROM_ALL ${sources})
-target_include_directories(emulated_cuda_tests PRIVATE include tests/cuda_on_cpu)
-target_link_libraries(emulated_cuda_tests PRIVATE GTest::gtest_main
-  OpenMP::OpenMP_CXX)
-target_compile_options(emulated_cuda_tests PRIVATE -O1 -Wno-subobject-linkage)
-add_test(NAME emulated_cuda_tests COMMAND emulated_cuda_tests)
+if(WITH_GPU)
+  file(GLOB sources CONFIGURE_DEPENDS tests/gpu/*.cpp)
+  target_sources(unit_tests PRIVATE ${sources})
+endif()
+if(TARGET simulated_gpu)
+  target_sources(unit_tests PRIVATE tests/simulated_gpu/test_rules.cpp)
+endif()
 
 # Caffe's tests are written for the GoogleTest that Caffe carries.
 file(GLOB sources ${CAFFE_ROOT}/src/caffe/test/*.cpp)
@@ -40,15 +40,3 @@ foreach(source ${sources})
   target_link_libraries(${name} PRIVATE caffe)
   add_dependencies(benchmarks ${name})
 endforeach()
-
-if(NOT WITH_GPU)
-  enable_cuda(ON)
-endif()
-if(cuda)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/kernels/*.cu)
-  add_library(cuda_kernels OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_include_directories(cuda_kernels PRIVATE include)
-else()
-  add_custom_target(cuda_kernels COMMAND ${CMAKE_COMMAND} -E echo
-    "SKIPPED: there is no suitable nvcc to compile the CUDA kernels")
-endif()

@@ -23,9 +23,7 @@ from rig import (
 
 import caffe
 
-pytestmark = pytest.mark.skipif(
-    not caffe.gpu_count(), reason="needs a GPU build and a card"
-)
+pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(caffe.gpu_count() < 2, reason="needs two cards")
 MODES = {"cpu": caffe.set_mode_cpu, "gpu": caffe.set_mode_gpu}
 

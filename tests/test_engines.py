@@ -35,17 +35,16 @@ def settings(**more):
     )
 
 
-def assert_same_moves(start, found, expected, device):
+def assert_same_moves(start, found, expected):
     """Compares how far the weights moved, which the weights themselves would hide.
 
-    Rounding can put a value on the other side of a ReLU or a maximum, and cuDNN
-    rounds to TF32, so this is far looser than the tests of single layers.
+    Rounding can put a value on the other side of a ReLU or a maximum, so this is
+    far looser than the tests of single layers.
     """
-    share = 0.1 if device == "gpu" else 0.005
     for name, blobs in expected.items():
         for i, blob in enumerate(blobs):
             gap = np.linalg.norm(found[name][i] - blob)
-            assert gap <= share * np.linalg.norm(blob - start[name][i]), (name, i)
+            assert gap <= 0.005 * np.linalg.norm(blob - start[name][i]), (name, i)
 
 
 def train(net, solver, device="cpu", prepare=lambda net: None):
@@ -73,7 +72,7 @@ def test_training_follows_pytorch(name, device):
         for name, module in twin.twin.learned.items()
     }
     assert sum(map(len, expected.values())) > 10
-    assert_same_moves(start, found, expected, device)
+    assert_same_moves(start, found, expected)
 
 
 def freeze(net):
@@ -102,7 +101,7 @@ def test_training_follows_caffes_own_layers(net, solver, device, monkeypatch):
     start, found = train(net(), settings(**solver), device)
     monkeypatch.setenv("CAFFE_ENGINE", "CAFFE")
     _, expected = train(net(), settings(**solver))
-    assert_same_moves(start, found, expected, device)
+    assert_same_moves(start, found, expected)
     # Or the two runs were of the same code.
     assert any(not np.array_equal(found[k][0], expected[k][0]) for k in found)
 
@@ -115,7 +114,7 @@ def test_a_callback_sees_every_layer(hook, device):
         net, settings(), device, lambda net: getattr(net, hook)(seen.append)
     )
     assert sorted(seen) == sorted(2 * list(range(max(seen) + 1)))
-    assert_same_moves(start, found, expected, device)
+    assert_same_moves(start, found, expected)
 
 
 def test_a_trained_model_scores_the_same_in_caffes_own_layers(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ class DeviceTest : public testing::Test {
  protected:
   void SetUp() override {
     if (Device::kMode == Caffe::GPU && GpuCount() == 0) {
-      GTEST_SKIP() << "needs a GPU build and a card";
+      GTEST_SKIP() << "needs a card, real or simulated";
     }
     Caffe::set_mode(Device::kMode);
     Caffe::set_random_seed(2016);

@@ -260,7 +260,8 @@ TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
   const auto net = Build(layers, 2, {2, 3, 4, 4}, "DEFAULT");
   const auto device = engine::MakeCpuDevice();
   const auto length = [&](int first, bool backward, bool watched) {
-    const engine::Graph graph{*net, backward, std::vector(4, watched)};
+    const engine::Graph graph{*net, engine::Type::kFloat, backward,
+                              std::vector(4, watched)};
     return engine::StageAt(graph, *device, first, 6).last - first + 1;
   };
   EXPECT_EQ(length(2, true, false), 1);

@@ -28,6 +28,8 @@ class GpuMark {
   bool is_set() const { return event_; }
   /// Waits, on any thread, until the marked work is done.
   void Wait() const;
+  /// For a thread that has chosen no card, and would open a context on card 0.
+  void JoinCardAndWait() const;
   /// Both must be set.
   float MillisecondsSince(const GpuMark& start) const;
 

@@ -79,7 +79,7 @@ void BatchLoader::Work() {
     lock.unlock();
     std::exception_ptr error;
     try {
-      slot.last_use.Wait();
+      slot.last_use.JoinCardAndWait();
       fill_(slot.draw, begin, end, slot.buffer);
     } catch (...) {
       error = std::current_exception();

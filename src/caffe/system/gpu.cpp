@@ -41,6 +41,7 @@ void RequireGpu(int device_id) {
 void ClearGpuError() {}
 void GpuMark::Set() {}
 void GpuMark::Wait() const {}
+void GpuMark::JoinCardAndWait() const {}
 float GpuMark::MillisecondsSince(const GpuMark&) const { return 0; }
 void GpuMark::Reset() {}
 
@@ -62,6 +63,11 @@ void GpuMark::Set() {
 
 void GpuMark::Wait() const {
   if (event_) CUDA_CHECK(cudaEventSynchronize(event_));
+}
+
+void GpuMark::JoinCardAndWait() const {
+  if (event_) CUDA_CHECK(cudaSetDevice(device_));
+  Wait();
 }
 
 float GpuMark::MillisecondsSince(const GpuMark& start) const {

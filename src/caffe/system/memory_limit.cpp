@@ -19,6 +19,11 @@ void RefuseIfShort(size_t bytes, bool on_gpu) {
 #ifndef CPU_ONLY
   size_t total;
   if (on_gpu) CUDA_CHECK(cudaMemGetInfo(&on_card, &total));
+  if (on_gpu && bytes > on_card) {
+    // CUDA's pool gives back freed memory only when the host waits.
+    CUDA_CHECK(cudaStreamSynchronize(nullptr));
+    CUDA_CHECK(cudaMemGetInfo(&on_card, &total));
+  }
 #endif
   const double free = on_gpu ? on_card : FreeHostMemory();
   REFUSE_IF(bytes > free) << std::fixed << std::setprecision(2)

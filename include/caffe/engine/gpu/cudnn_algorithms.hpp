@@ -8,6 +8,7 @@
 #include <cudnn.h>
 
 #include <cstddef>
+#include <optional>
 
 namespace caffe::engine {
 
@@ -24,12 +25,19 @@ template <typename Algorithm>
 struct CudnnChoice {
   Algorithm algorithm;
   size_t workspace;
+  cudnnMathType_t math;  ///< For the descriptor, when the algorithm runs.
 };
 
-CudnnChoice<cudnnConvolutionFwdAlgo_t> ChooseForward(const CudnnProblem& p);
-CudnnChoice<cudnnConvolutionBwdDataAlgo_t> ChooseData(const CudnnProblem& p);
-CudnnChoice<cudnnConvolutionBwdFilterAlgo_t> ChooseFilter(
-    const CudnnProblem& p);
+struct CudnnChoices {
+  CudnnChoice<cudnnConvolutionFwdAlgo_t> forward;
+  CudnnChoice<cudnnConvolutionBwdDataAlgo_t> data;
+  CudnnChoice<cudnnConvolutionBwdFilterAlgo_t> filter;
+};
+
+/// Nothing unless all three passes have an algorithm. With `keep_math`, they
+/// all take the math type that the descriptor has. Otherwise it is overwritten.
+std::optional<CudnnChoices> ChooseAlgorithms(const CudnnProblem& p,
+                                             bool keep_math);
 
 }  // namespace caffe::engine
 

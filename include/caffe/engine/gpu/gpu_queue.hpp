@@ -3,7 +3,7 @@
 // With graphs, work is held back until Submit. A run of work that comes a
 // second time, with the same arguments, is captured as a CUDA graph, and from
 // then on costs one launch. Nothing is assumed to repeat: the arguments are the
-// key.
+// key. A run that cannot be captured goes on being launched plainly.
 
 #ifndef CAFFE_ENGINE_GPU_GPU_QUEUE_HPP_
 #define CAFFE_ENGINE_GPU_GPU_QUEUE_HPP_
@@ -15,8 +15,6 @@
 #include <string>
 #include <unordered_map>
 #include <vector>
-
-#include "caffe/engine/device.hpp"
 
 namespace caffe::engine {
 
@@ -42,19 +40,12 @@ class GpuQueue {
   bool graphs_;
   std::vector<Work> held_;
   std::string key_;
-  /// Null for a run that has come only once.
-  std::unordered_map<std::string, std::shared_ptr<void>> seen_;
+  struct Run {
+    int times = 0;
+    std::shared_ptr<void> graph;  ///< From the second time, if it was captured.
+  };
+  std::unordered_map<std::string, Run> seen_;
 };
-
-/// Memory on the current card. Neither taking nor freeing it waits for the
-/// card, which could deadlock against another thread's reduction.
-Memory AllocateOnCard(size_t size);
-
-bool CardHasBfloat();
-
-/// Its scratch comes from the device's pool.
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape& shape,
-                                              Device& device, GpuQueue& queue);
 
 }  // namespace caffe::engine
 

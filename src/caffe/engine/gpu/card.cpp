@@ -1,36 +1,64 @@
+#include "caffe/engine/gpu/card.hpp"
+
 #include "caffe/common.hpp"
-#include "caffe/engine/gpu/gpu_queue.hpp"
 
 namespace caffe::engine {
+namespace {
 
-Memory AllocateOnCard(size_t size) {
+int CurrentCard() {
   int card = 0;
   CUDA_CHECK(cudaGetDevice(&card));
-  void* block = nullptr;
-  const cudaError_t status = cudaMallocAsync(&block, size, nullptr);
-  if (status == cudaErrorMemoryAllocation) cudaGetLastError();
-  REFUSE_IF(status == cudaErrorMemoryAllocation)
-      << "The card has no room for " << (size >> 20) << " MB more. Use a "
-      << "smaller batch (with iter_size), input or net.";
-  CUDA_CHECK(status);
-  // It may be freed in another mode, on another thread, or after CUDA has
-  // ended.
-  return {block, [card](void* block) {
+  return card;
+}
+
+int Attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, CurrentCard()));
+  return value;
+}
+
+}  // namespace
+
+std::shared_ptr<void> OwnOnCard(void* object,
+                                std::function<void(void*)> release) {
+  return {object, [card = CurrentCard(), release](void* object) {
             int current = card;
-            const bool freed = cudaGetDevice(&current) == cudaSuccess &&
-                               cudaSetDevice(card) == cudaSuccess &&
-                               cudaFreeAsync(block, nullptr) == cudaSuccess;
+            if (cudaGetDevice(&current) == cudaSuccess &&
+                cudaSetDevice(card) == cudaSuccess) {
+              release(object);
+            }
             if (current != card) cudaSetDevice(current);
-            if (!freed) cudaGetLastError();
+            cudaGetLastError();
           }};
 }
 
+std::shared_ptr<void> AllocateOnCard(size_t size) {
+  // A share of a virtual GPU has none, for one.
+  const bool pools = Attribute(cudaDevAttrMemoryPoolsSupported);
+  void* block = nullptr;
+  const auto allocate = [&] {
+    const cudaError_t status = pools ? cudaMallocAsync(&block, size, nullptr)
+                                     : cudaMalloc(&block, size);
+    if (status != cudaSuccess) cudaGetLastError();
+    return status;
+  };
+  cudaError_t status = allocate();
+  if (status == cudaErrorMemoryAllocation) {
+    CUDA_CHECK(cudaStreamSynchronize(nullptr));  // Completes the queued frees.
+    status = allocate();
+  }
+  REFUSE_IF(status == cudaErrorMemoryAllocation)
+      << "The card has no room for " << (size >> 20)
+      << " MB more memory. Use a "
+      << "smaller batch (with iter_size), input or net.";
+  CUDA_CHECK(status);
+  return OwnOnCard(block, [pools](void* block) {
+    pools ? cudaFreeAsync(block, nullptr) : cudaFree(block);
+  });
+}
+
 bool CardHasBfloat() {
-  int card = 0, major = 0;
-  CUDA_CHECK(cudaGetDevice(&card));
-  CUDA_CHECK(
-      cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, card));
-  return major >= 8;
+  return Attribute(cudaDevAttrComputeCapabilityMajor) >= 8;
 }
 
 }  // namespace caffe::engine

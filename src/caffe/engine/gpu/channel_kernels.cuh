@@ -1,9 +1,9 @@
 // The per-channel CUDA kernels.
 //
 // They run on a grid of (channels, part). A block takes a warp's width of
-// channels, so that its loads are dense. A sum
-// takes two kernels, one that leaves each block's part and one that adds the
-// parts in order, so it needs no atomics.
+// channels, so that its loads are dense. In a sum each block leaves its part,
+// and the last one to finish adds the parts in order. So a sum is one launch,
+// and repeats bit for bit.
 
 #ifndef CAFFE_ENGINE_GPU_CHANNEL_KERNELS_CUH_
 #define CAFFE_ENGINE_GPU_CHANNEL_KERNELS_CUH_
@@ -15,11 +15,11 @@
 namespace caffe::engine {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kWarp = 32;
 
 /// The channels of one block.
 KERNELS_HOST_DEVICE unsigned LanesOf(ChannelLayout layout) {
-  return layout.channels > 1 ? 32 : 1;
+  return layout.channels > 1 ? kWarp : 1;
 }
 
 /// This thread's values are at(j) for j = first, first + step, ... below end.
@@ -36,22 +36,52 @@ struct Walk {
   __device__ unsigned at(unsigned j) const { return j * channels + channel; }
   /// A channel that exists, also for the idle lanes of the last block.
   __device__ int safe_channel() const { return end ? channel : 0; }
-  /// Where its block's sums for its channel go, if this thread writes them.
+  /// Whether this thread writes its channel's sums.
   __device__ bool leads() const { return end && threadIdx.x < lanes; }
-  __device__ unsigned part() const { return blockIdx.y * channels + channel; }
 
   /// The sum over the block's threads of this channel. All must call it.
-  __device__ float Sum(float value) const {
-    __shared__ float values[kThreads];
+  template <typename T>
+  __device__ T Sum(T value) const {
+    __shared__ T values[kThreads];
+    for (unsigned distance = kWarp / 2; distance >= lanes; distance /= 2) {
+      value += __shfl_xor_sync(~0u, value, distance);
+    }
     values[threadIdx.x] = value;
     __syncthreads();
-    for (unsigned half = kThreads / 2; half >= lanes; half /= 2) {
-      if (threadIdx.x < half) values[threadIdx.x] += values[threadIdx.x + half];
-      __syncthreads();
-    }
-    const float sum = values[threadIdx.x % lanes];
+    T sum = 0;
+    for (int i = threadIdx.x % kWarp; i < kThreads; i += kWarp)
+      sum += values[i];
     __syncthreads();  // Or the next call would overwrite it too soon.
     return sum;
+  }
+
+  /// Leaves the block's part, and says whether all the others for its channels
+  /// are there too. `finished` counts them, and is zero between kernels.
+  template <typename Part>
+  __device__ bool LeaveLast(Part own, Part* parts, unsigned* finished) const {
+    if (leads()) parts[blockIdx.y * channels + channel] = own;
+    __threadfence();
+    __syncthreads();
+    if (gridDim.y == 1) return true;
+    __shared__ bool last;
+    if (threadIdx.x == 0) {
+      last = atomicAdd(&finished[blockIdx.x], 1u) == gridDim.y - 1;
+      if (last) finished[blockIdx.x] = 0;
+      __threadfence();
+    }
+    __syncthreads();
+    return last;
+  }
+
+  /// The sum of term(part) over all of this channel's parts.
+  template <typename Part, typename Term>
+  __device__ auto SumParts(const Part* parts, Term term) const {
+    decltype(term(*parts)) sum = 0;
+    for (unsigned p = threadIdx.x / lanes; end && p < gridDim.y;
+         p += kThreads / lanes) {
+      sum += term(parts[p * channels + channel]);
+    }
+    return Sum(sum);
   }
 
   unsigned lanes, channels, channel, first, step, end;
@@ -65,46 +95,40 @@ struct GradientSums {
   float dv, dv_z, slope;
 };
 
-/// Two passes, since E(x^2) - E(x)^2 cancels; the second reads from the cache.
+/// E(x^2) - E(x)^2 would cancel, so each thread measures from its first value.
 template <typename T>
-__global__ void PartMoments(ChannelLayout layout, const T* __restrict__ x,
-                            BlockMoments* __restrict__ parts) {
+__global__ void MeasureChannels(ChannelLayout layout, const T* __restrict__ x,
+                                BlockMoments* parts, unsigned* finished,
+                                float* means, float* variances,
+                                RunningStatistics stored) {
   const Walk walk(layout);
-  float count = 0, sum = 0, scatter = 0;
+  const float origin = walk.first < walk.end ? Load(x[walk.at(walk.first)]) : 0;
+  float count = 0, sum = 0, squares = 0;
+#pragma unroll 4
   for (unsigned j = walk.first; j < walk.end; j += walk.step) {
+    const float offset = Load(x[walk.at(j)]) - origin;
     count += 1;
-    sum += Load(x[walk.at(j)]);
+    sum += offset;
+    squares += offset * offset;
   }
-  count = walk.Sum(count);
-  const float mean = walk.Sum(sum) / count;
-  for (unsigned j = walk.first; j < walk.end; j += walk.step) {
-    const float offset = Load(x[walk.at(j)]) - mean;
-    scatter += offset * offset;
-  }
-  scatter = walk.Sum(scatter);
-  if (walk.leads()) parts[walk.part()] = {count, mean, scatter};
-}
+  const float shift = count ? sum / count : 0;
+  BlockMoments block{walk.Sum(count)};
+  block.mean = walk.Sum(count * (origin + shift)) / block.count;
+  const float gap = origin - block.mean + shift;
+  block.scatter = walk.Sum(squares - sum * shift + count * gap * gap);
+  if (!walk.LeaveLast(block, parts, finished)) return;
 
-__global__ void JoinMoments(int channels, int part_count,
-                            const BlockMoments* __restrict__ parts, float* mean,
-                            float* variance, RunningStatistics stored) {
-  const int c = blockIdx.x * kThreads + threadIdx.x;
-  if (c >= channels) return;
-  double n = 0, sum = 0, scatter = 0;
-  for (int p = 0; p < part_count; ++p) {
-    const BlockMoments part = parts[p * channels + c];
-    n += part.count;
-    sum += static_cast<double>(part.count) * part.mean;
-  }
-  const double average = sum / n;
-  for (int p = 0; p < part_count; ++p) {
-    const BlockMoments part = parts[p * channels + c];
-    const double offset = part.mean - average;
-    scatter += part.scatter + part.count * offset * offset;
-  }
-  mean[c] = average;
-  variance[c] = scatter / n;
-  stored.Add(c, n, average, scatter);
+  const double n = layout.outer;
+  const double mean = walk.SumParts(parts, [](BlockMoments part) {
+    return static_cast<double>(part.count) * part.mean;
+  }) / n;
+  const double scatter = walk.SumParts(parts, [=](BlockMoments part) {
+    return part.scatter + part.count * (part.mean - mean) * (part.mean - mean);
+  });
+  if (!walk.leads()) return;
+  means[walk.channel] = mean;
+  variances[walk.channel] = scatter / n;
+  stored.Add(walk.channel, n, mean, scatter);
 }
 
 __global__ void DivideStatistics(int channels, const float* means,
@@ -133,11 +157,14 @@ __global__ void MapValues(ChannelLayout layout, ChannelMap map, const T* x,
   }
 }
 
+/// Leaves each channel's totals as its first part.
 template <typename T>
-__global__ void PartSums(ChannelLayout layout, ChannelMap map, const T* x,
-                         const T* dy, const T* y, T* gated,
-                         GradientSums* __restrict__ parts) {
+__global__ void SumGradients(ChannelLayout layout, ChannelMap map, const T* x,
+                             const T* dy, ChannelDiffs diffs,
+                             GradientSums* parts, unsigned* finished) {
   const Walk walk(layout);
+  const T* y = static_cast<const T*>(diffs.y);
+  T* gated = static_cast<T*>(diffs.v);
   const Coefficients k(map, walk.safe_channel());
   GradientSums sums{};
   for (unsigned j = walk.first; j < walk.end; j += walk.step) {
@@ -153,24 +180,20 @@ __global__ void PartSums(ChannelLayout layout, ChannelMap map, const T* x,
   sums.dv = walk.Sum(sums.dv);
   sums.dv_z = walk.Sum(sums.dv_z) * k.inverse_deviation;
   if (map.slopes) sums.slope = walk.Sum(sums.slope);
-  if (walk.leads()) parts[walk.part()] = sums;
-}
+  if (!walk.LeaveLast(sums, parts, finished)) return;
 
-/// Leaves each channel's totals as its first part.
-__global__ void JoinSums(int channels, int part_count, GradientSums* parts,
-                         ChannelDiffs diffs) {
-  const int c = blockIdx.x * kThreads + threadIdx.x;
-  if (c >= channels) return;
-  GradientSums total{};
-  for (int p = 0; p < part_count; ++p) {
-    const GradientSums part = parts[p * channels + c];
-    total = {total.dv + part.dv, total.dv_z + part.dv_z,
-             total.slope + part.slope};
+  sums.dv = walk.SumParts(parts, [](GradientSums part) { return part.dv; });
+  sums.dv_z = walk.SumParts(parts, [](GradientSums part) { return part.dv_z; });
+  if (map.slopes) {
+    sums.slope =
+        walk.SumParts(parts, [](GradientSums part) { return part.slope; });
   }
-  parts[c] = total;
-  if (diffs.bias) diffs.bias[c] += total.dv;
-  if (diffs.scale) diffs.scale[c] += total.dv_z;
-  if (diffs.slopes) diffs.slopes[c] += total.slope;
+  if (!walk.leads()) return;
+  const int c = walk.channel;
+  parts[c] = sums;
+  if (diffs.bias) diffs.bias[c] += sums.dv;
+  if (diffs.scale) diffs.scale[c] += sums.dv_z;
+  if (diffs.slopes) diffs.slopes[c] += sums.slope;
 }
 
 /// `totals` is null unless the mean and variance are functions of x.

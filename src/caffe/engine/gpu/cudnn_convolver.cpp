@@ -2,15 +2,16 @@
 // last, its tensor cores need no transposed copies of the images, but they want
 // the filters in that order too.
 
+#include "caffe/engine/gpu/cudnn_convolver.hpp"
+
 #include <algorithm>
 #include <atomic>
-#include <map>
-#include <memory>
+#include <list>
 #include <optional>
 
 #include "caffe/common.hpp"
+#include "caffe/engine/gpu/card.hpp"
 #include "caffe/engine/gpu/cudnn_algorithms.hpp"
-#include "caffe/engine/gpu/gpu_queue.hpp"
 
 namespace caffe::engine {
 namespace {
@@ -23,84 +24,86 @@ std::shared_ptr<Object> Own(cudnnStatus_t (*create)(Object**),
   return {object, destroy};
 }
 
-/// This thread's handle for the current card, set to that stream.
-cudnnHandle_t Handle(cudaStream_t stream) {
-  // Never destroyed: when a process ends, CUDA may have shut down already.
-  thread_local std::map<int, cudnnHandle_t> handles;
-  int card = 0;
-  CUDA_CHECK(cudaGetDevice(&card));
-  cudnnHandle_t& handle = handles[card];
-  if (!handle) CUDNN_CHECK(cudnnCreate(&handle));
-  CUDNN_CHECK(cudnnSetStream(handle, stream));
-  return handle;
-}
+std::atomic<int64_t> setups_made;
 
-/// Work that is held back keeps a copy, and so may outlive its convolver.
-struct Descriptors {
-  explicit Descriptors(const ConvShape& s)
-      : x(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
+/// All that cuDNN needs for one shape. Work that is held back shares it, and so
+/// may outlive its convolver.
+struct Setup {
+  Setup(const ConvShape& s, cudnnHandle_t handle)
+      : shape(s),
+        handle(handle),
+        x(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
         y(Own(cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor)),
         w(Own(cudnnCreateFilterDescriptor, cudnnDestroyFilterDescriptor)),
         convolution(Own(cudnnCreateConvolutionDescriptor,
                         cudnnDestroyConvolutionDescriptor)) {
     const auto layout = CUDNN_TENSOR_NHWC;
-    const bool floats = s.type == Type::kFloat;
-    const auto type = floats ? CUDNN_DATA_FLOAT : CUDNN_DATA_BFLOAT16;
-    CUDNN_CHECK(cudnnSetTensor4dDescriptor(x.get(), layout, type, s.images,
-                                           s.in_channels, s.in[0], s.in[1]));
-    CUDNN_CHECK(cudnnSetTensor4dDescriptor(y.get(), layout, type, s.images,
-                                           s.out_channels, s.out[0], s.out[1]));
-    CUDNN_CHECK(cudnnSetFilter4dDescriptor(
-        w.get(), type, layout, s.out_channels, s.in_channels / s.groups,
-        s.kernel[0], s.kernel[1]));
-    CUDNN_CHECK(cudnnSetConvolution2dDescriptor(
-        convolution.get(), s.pad[0], s.pad[1], s.stride[0], s.stride[1],
-        s.dilation[0], s.dilation[1], CUDNN_CROSS_CORRELATION,
-        CUDNN_DATA_FLOAT));
-    CUDNN_CHECK(cudnnSetConvolutionGroupCount(convolution.get(), s.groups));
-    if (floats) return;
-    CUDNN_CHECK(
-        cudnnSetConvolutionMathType(convolution.get(), CUDNN_TENSOR_OP_MATH));
+    const auto type =
+        s.type == Type::kFloat ? CUDNN_DATA_FLOAT : CUDNN_DATA_BFLOAT16;
+    if (cudnnSetTensor4dDescriptor(x.get(), layout, type, s.images,
+                                   s.in_channels, s.in[0], s.in[1]) ||
+        cudnnSetTensor4dDescriptor(y.get(), layout, type, s.images,
+                                   s.out_channels, s.out[0], s.out[1]) ||
+        cudnnSetFilter4dDescriptor(w.get(), type, layout, s.out_channels,
+                                   s.in_channels / s.groups, s.kernel[0],
+                                   s.kernel[1]) ||
+        cudnnSetConvolution2dDescriptor(convolution.get(), s.pad[0], s.pad[1],
+                                        s.stride[0], s.stride[1], s.dilation[0],
+                                        s.dilation[1], CUDNN_CROSS_CORRELATION,
+                                        CUDNN_DATA_FLOAT) ||
+        cudnnSetConvolutionGroupCount(convolution.get(), s.groups)) {
+      return;
+    }
+    // With channels that are no multiple of 8, tensor cores want padded copies.
+    const size_t arrays =
+        sizeof(float) *
+        (s.weights() + s.images * (s.in_image() + s.out_image()));
+    choices =
+        ChooseAlgorithms({handle, x.get(), w.get(), convolution.get(), y.get(),
+                          std::max<size_t>(256 << 20, 2 * arrays)},
+                         false);
   }
 
-  std::shared_ptr<cudnnTensorStruct> x, y;
-  std::shared_ptr<cudnnFilterStruct> w;
-  std::shared_ptr<cudnnConvolutionStruct> convolution;
+  const ConvShape shape;
+  const cudnnHandle_t handle;
+  const std::shared_ptr<cudnnTensorStruct> x, y;
+  const std::shared_ptr<cudnnFilterStruct> w;
+  const std::shared_ptr<cudnnConvolutionStruct> convolution;
+  const int64_t serial =
+      ++setups_made;  // Stands for all this in a graph's key.
+  std::optional<CudnnChoices> choices;
 };
-
-std::atomic<int64_t> convolvers_made;
 
 class CudnnConvolver : public Convolver {
  public:
-  CudnnConvolver(const ConvShape& s, Device& device, GpuQueue& queue)
-      : s_(s),
+  CudnnConvolver(std::shared_ptr<const Setup> setup, Device& device,
+                 GpuQueue& queue)
+      : setup_(std::move(setup)),
+        s_(setup_->shape),
         device_(device),
         queue_(queue),
-        d_(s),
-        taps_(s.kernel[0] * s.kernel[1]),
-        converts_(s.type != Type::kFloat || taps_ > 1) {}
+        taps_(s_.kernel[0] * s_.kernel[1]),
+        converts_(s_.type != Type::kFloat ||
+                  (taps_ > 1 && s_.in_channels > s_.groups)) {}
 
   void Forward(const void* x, const float* w, const float* bias,
                void* y) override {
-    if (!forward_) forward_ = ChooseForward(Problem());
     const Memory filters = Filters(w);
-    Push(cudnnConvolutionForward, *forward_, d_.x, x, d_.w, filters.get(), 0,
-         d_.y, y);
+    Push(cudnnConvolutionForward, setup_->choices->forward, setup_->x, x,
+         setup_->w, filters.get(), 0, setup_->y, y);
     if (!bias) return;
     ChannelMap add;
     add.bias = bias;
-    const int pixels = s_.out[0] * s_.out[1];
-    device_.Map({s_.images * pixels, s_.out_channels, s_.type}, add, y, nullptr,
-                y);
+    const int pixels = s_.images * s_.out[0] * s_.out[1];
+    device_.Map({pixels, s_.out_channels, s_.type}, add, y, nullptr, y);
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx,
                 bool adds, float* dw) override {
     if (dw) {
-      if (!filter_) filter_ = ChooseFilter(Problem());
       const Memory own = converts_ ? Room() : Memory(Memory(), dw);
-      Push(cudnnConvolutionBackwardFilter, *filter_, d_.x, x, d_.y, dy,
-           !converts_, d_.w, own.get());
+      Push(cudnnConvolutionBackwardFilter, setup_->choices->filter, setup_->x,
+           x, setup_->y, dy, !converts_, setup_->w, own.get());
       if (converts_) {
         device_.Transpose({s_.out_channels, taps_, s_.in_channels / s_.groups,
                            s_.type, Type::kFloat, 1},
@@ -108,10 +111,9 @@ class CudnnConvolver : public Convolver {
       }
     }
     if (dx) {
-      if (!data_) data_ = ChooseData(Problem());
       const Memory filters = Filters(w);
-      Push(cudnnConvolutionBackwardData, *data_, d_.w, filters.get(), d_.y, dy,
-           adds, d_.x, dx);
+      Push(cudnnConvolutionBackwardData, setup_->choices->data, setup_->w,
+           filters.get(), setup_->y, dy, adds, setup_->x, dx);
     }
   }
 
@@ -137,43 +139,80 @@ class CudnnConvolver : public Convolver {
     // Free again at once, since later work runs after this.
     void* workspace = device_.pool.Borrow(choice.workspace).get();
     queue_.Push(
-        [=, convolution = d_.convolution](cudaStream_t stream) {
+        [=, setup = setup_](cudaStream_t stream) {
           const float alpha = 1;
-          CUDNN_CHECK(pass(Handle(stream), &alpha, a_is.get(), a, b_is.get(), b,
-                           convolution.get(), choice.algorithm, workspace,
+          const auto convolution = setup->convolution.get();
+          CUDNN_CHECK(cudnnSetConvolutionMathType(convolution, choice.math));
+          CUDNN_CHECK(cudnnSetStream(setup->handle, stream));
+          CUDNN_CHECK(pass(setup->handle, &alpha, a_is.get(), a, b_is.get(), b,
+                           convolution, choice.algorithm, workspace,
                            choice.workspace, &beta, c_is.get(), c));
         },
-        pass, serial_, a, b, beta, c, workspace);
+        pass, setup_->serial, a, b, beta, c, workspace);
   }
 
-  CudnnProblem Problem() const {
-    // In Caffe's layout, tensor cores want transposed copies of all three
-    // arrays.
-    const size_t arrays =
-        sizeof(float) *
-        (s_.weights() + s_.images * (s_.in_image() + s_.out_image()));
-    return {Handle(nullptr), d_.x.get(),
-            d_.w.get(),      d_.convolution.get(),
-            d_.y.get(),      std::max<size_t>(256 << 20, 2 * arrays)};
-  }
-
-  ConvShape s_;
+  const std::shared_ptr<const Setup> setup_;
+  const ConvShape& s_;
   Device& device_;
   GpuQueue& queue_;
-  Descriptors d_;
-  int taps_;
-  bool converts_;
-  int64_t serial_ = ++convolvers_made;
-  std::optional<CudnnChoice<cudnnConvolutionFwdAlgo_t>> forward_;
-  std::optional<CudnnChoice<cudnnConvolutionBwdDataAlgo_t>> data_;
-  std::optional<CudnnChoice<cudnnConvolutionBwdFilterAlgo_t>> filter_;
+  const int taps_;
+  const bool converts_;  // cuDNN cannot read the weights as they are.
+};
+
+class CudnnOfDevice : public Cudnn {
+ public:
+  CudnnOfDevice(Device& device, GpuQueue& queue)
+      : device_(device), queue_(queue) {}
+
+  bool CanConvolve(const ConvShape& shape) override {
+    return SetupFor(shape)->choices.has_value();
+  }
+
+  std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
+    CHECK(CanConvolve(shape));
+    return std::make_unique<CudnnConvolver>(SetupFor(shape), device_, queue_);
+  }
+
+ private:
+  /// A net repeats its shapes, and choosing algorithms takes milliseconds.
+  std::shared_ptr<const Setup> SetupFor(const ConvShape& shape) {
+    for (const auto& setup : setups_) {
+      if (setup->shape.key() == shape.key()) return setup;
+    }
+    // Inputs of ever new sizes must not fill the memory.
+    if (setups_.size() == 1024) setups_.pop_back();
+    const auto& setup = setups_.emplace_front(new Setup(shape, Handle()));
+    LOG_IF(WARNING, !setup->choices)
+        << "cuDNN has no algorithm for a convolution of " << shape.in_channels
+        << " to " << shape.out_channels << " channels, which runs on Caffe's "
+        << "slower code.";
+    return setup;
+  }
+
+  cudnnHandle_t Handle() {
+    if (!handle_) {
+      cudnnHandle_t made;
+      CUDNN_CHECK(cudnnCreate(&made));
+      handle_ = OwnOnCard(made, [](void* handle) {
+        cudnnDestroy(static_cast<cudnnHandle_t>(handle));
+      });
+    }
+    const auto handle = static_cast<cudnnHandle_t>(handle_.get());
+    // Its last stream may have been a capture's, which is gone.
+    CUDNN_CHECK(cudnnSetStream(handle, nullptr));
+    return handle;
+  }
+
+  Device& device_;
+  GpuQueue& queue_;
+  std::shared_ptr<void> handle_;
+  std::list<std::shared_ptr<const Setup>> setups_;
 };
 
 }  // namespace
 
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape& shape,
-                                              Device& device, GpuQueue& queue) {
-  return std::make_unique<CudnnConvolver>(shape, device, queue);
+std::unique_ptr<Cudnn> MakeCudnn(Device& device, GpuQueue& queue) {
+  return std::make_unique<CudnnOfDevice>(device, queue);
 }
 
 }  // namespace caffe::engine

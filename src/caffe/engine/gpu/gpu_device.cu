@@ -6,6 +6,8 @@
 #include <cfloat>
 #include <vector>
 
+#include "caffe/engine/gpu/card.hpp"
+#include "caffe/engine/gpu/cudnn_convolver.hpp"
 #include "caffe/engine/gpu/gpu_queue.hpp"
 #include "channel_kernels.cuh"
 #include "kernels/launch.cuh"
@@ -111,13 +113,17 @@ dim3 GridFor(int64_t count) {
   return dim3(std::clamp<int64_t>(CeilDiv(count, kThreads), 1, 1 << 20));
 }
 
-/// Enough blocks to fill a card, with some values for each thread, and never
-/// a block with none. One thread adds up a channel's parts, so sums take fewer.
+/// Enough to fill a card.
+constexpr int kManyBlocks = 4096;
+
+/// Some values for each thread, and never a block with none.
 dim3 GridFor(ChannelLayout layout, bool sums) {
   const int lanes = LanesOf(layout), groups = CeilDiv(layout.channels, lanes);
+  const int each =
+      sums ? 32 : 8;  // A sum's barriers need more work to hide them.
   const int64_t parts = std::min<int64_t>(
-      int64_t{layout.outer} * lanes / (4 * kThreads), 4096 / groups);
-  return dim3(groups, std::clamp<int64_t>(parts, 1, sums ? 256 : 4096));
+      int64_t{layout.outer} * lanes / (each * kThreads), kManyBlocks / groups);
+  return dim3(groups, std::clamp<int64_t>(parts, 1, sums ? 512 : kManyBlocks));
 }
 
 /// So that an argument takes its parameter's type, before it becomes a key.
@@ -129,7 +135,8 @@ class CudaDevice : public Device {
   explicit CudaDevice(bool graphs)
       : Device([this](size_t size) {
           // Held work may use a chunk that the pool has dropped, so a chunk
-          // lives until that work is on the stream.
+          // lives until that work is on the stream, and no longer.
+          Submit();
           return Memory(chunks_.emplace_back(AllocateOnCard(size)));
         }),
         queue_(graphs) {}
@@ -145,9 +152,11 @@ class CudaDevice : public Device {
   }
   void Discard() override { queue_.Discard(); }
 
-  bool CanConvolve(const ConvShape&) override { return true; }
+  bool CanConvolve(const ConvShape& shape) override {
+    return cudnn_->CanConvolve(shape);
+  }
   std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
-    return MakeCudnnConvolver(shape, *this, queue_);
+    return cudnn_->MakeConvolver(shape);
   }
 
   void Transpose(Transposition s, const void* from, void* to) override {
@@ -178,10 +187,9 @@ class CudaDevice : public Device {
     BlockMoments* parts = Parts<BlockMoments>(layout, grid);
     WithType(layout.type, [&](auto value) {
       using T = decltype(value);
-      Push(PartMoments<T>, grid, layout, static_cast<const T*>(x), parts);
+      Push(MeasureChannels<T>, grid, layout, static_cast<const T*>(x), parts,
+           Counters(), mean, variance, stored);
     });
-    Push(JoinMoments, GridFor(layout.channels), layout.channels, grid.y, parts,
-         mean, variance, stored);
   }
 
   void ReadStatistics(int channels, const float* means, const float* variances,
@@ -210,10 +218,8 @@ class CudaDevice : public Device {
       if (measured || diffs.scale || diffs.bias || diffs.slopes || diffs.v) {
         const dim3 grid = GridFor(layout, true);
         parts = Parts<GradientSums>(layout, grid);
-        Push(PartSums<T>, grid, layout, map, in, diff,
-             static_cast<const T*>(diffs.y), static_cast<T*>(diffs.v), parts);
-        Push(JoinSums, GridFor(layout.channels), layout.channels, grid.y, parts,
-             diffs);
+        Push(SumGradients<T>, grid, layout, map, in, diff, diffs, parts,
+             Counters());
       }
       if (!diffs.x) return;
       ChannelMap rest = map;
@@ -261,8 +267,20 @@ class CudaDevice : public Device {
         pool.Borrow(sizeof(T) * layout.channels * grid.y).get());
   }
 
+  /// For Walk::LeaveLast.
+  unsigned* Counters() {
+    if (!counters_) {
+      const size_t size = kManyBlocks * sizeof(unsigned);
+      counters_ = AllocateOnCard(size);
+      kernels::cuda::Check(cudaMemsetAsync(counters_.get(), 0, size));
+    }
+    return static_cast<unsigned*>(counters_.get());
+  }
+
   GpuQueue queue_;
   std::list<Memory> chunks_;
+  Memory counters_;
+  std::unique_ptr<Cudnn> cudnn_ = MakeCudnn(*this, queue_);
 };
 
 }  // namespace

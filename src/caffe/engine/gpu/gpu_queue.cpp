@@ -1,5 +1,7 @@
 #include "caffe/engine/gpu/gpu_queue.hpp"
 
+#include <glog/logging.h>
+
 #include <utility>
 
 #include "kernels/launch.cuh"
@@ -32,6 +34,17 @@ std::shared_ptr<void> Capture(const std::vector<GpuQueue::Work>& run) {
   return {ready, cudaGraphExecDestroy};
 }
 
+/// Null if it fails. Captured work has not run, so nothing is lost.
+std::shared_ptr<void> TryCapture(const std::vector<GpuQueue::Work>& run) {
+  try {
+    return Capture(run);
+  } catch (const std::exception& error) {
+    LOG_FIRST_N(WARNING, 1) << "Running without a CUDA graph, which could not "
+                            << "be made. " << error.what();
+    return nullptr;
+  }
+}
+
 }  // namespace
 
 void GpuQueue::Discard() {
@@ -45,10 +58,9 @@ void GpuQueue::Submit() {
   std::string key = std::exchange(key_, {});
   if (run.size() >= kWorthAGraph) {
     if (seen_.size() >= kMostRuns) seen_.clear();
-    const auto [entry, first] = seen_.try_emplace(std::move(key));
-    if (!first) {
-      if (!entry->second) entry->second = Capture(run);
-      const auto graph = static_cast<cudaGraphExec_t>(entry->second.get());
+    Run& seen = seen_[std::move(key)];
+    if (seen.times < 2 && ++seen.times == 2) seen.graph = TryCapture(run);
+    if (const auto graph = static_cast<cudaGraphExec_t>(seen.graph.get())) {
       return Check(cudaGraphLaunch(graph, nullptr));
     }
   }

@@ -10,7 +10,7 @@ Record* Records(Arrays& a) {
       a.Uniform(kRows * sizeof(Record) / sizeof(T)));
 }
 
-TEST_P(EmulatedRows, Constraints) {
+TEST_P(RowKernels, Constraints) {
   for (const bool in_place : {false, true}) {
     Compare([&](Arrays& a, auto run) {
       T *w = a.Uniform(count), *scale = a.Uniform(count);
@@ -23,7 +23,7 @@ TEST_P(EmulatedRows, Constraints) {
   }
 }
 
-TEST_P(EmulatedRows, Permutations) {
+TEST_P(RowKernels, Permutations) {
   for (const bool either : {false, true}) {
     Compare([&](Arrays& a, auto run) {
       const T* x = a.Uniform(count);
@@ -34,7 +34,7 @@ TEST_P(EmulatedRows, Permutations) {
   }
 }
 
-TEST_P(EmulatedRows, SphereFace) {
+TEST_P(RowKernels, SphereFace) {
   constexpr int kClasses = 7;
   for (const int multiple : {1, 2, 3, 4}) {
     Compare([&](Arrays& a, auto run) {
@@ -52,7 +52,7 @@ TEST_P(EmulatedRows, SphereFace) {
   }
 }
 
-TEST_P(EmulatedRows, SharedCenters) {
+TEST_P(RowKernels, SharedCenters) {
   for (const bool cosine : {false, true}) {
     Compare([&](Arrays& a, auto run) {
       const LabelledRows<T> in{a.Labels(width), width, a.Uniform(count),

@@ -1,16 +1,15 @@
-// The solver's CUDA kernels, emulated.
-#include <gtest/gtest.h>
-
+// The solver's CUDA kernels.
 #include <cmath>
 #include <numeric>
 
-#include "../../src/kernels/step_kernels.cu"
+#include "kernel_test.hpp"
+#include "kernels/step_kernels.hpp"
 
 namespace kernels {
 namespace {
 
 /// More spans than one launch takes, and one longer than a block's share.
-class EmulatedSpans : public testing::Test {
+class SpanKernels : public KernelTest {
  protected:
   void SetUp() override {
     for (int i = 0; i < 131; ++i) {
@@ -20,30 +19,33 @@ class EmulatedSpans : public testing::Test {
       spans.push_back({from[i].data(), to[i].data(), int(to[i].size())});
     }
   }
-  std::vector<std::vector<float>> from, to;
+  std::vector<Pinned<float>> from, to;
   std::vector<Span<float>> spans;
 };
 
-TEST_F(EmulatedSpans, AreCopied) {
+TEST_F(SpanKernels, AreCopied) {
   CopyOnGpu(spans);
+  WaitForCard();
   EXPECT_EQ(to, from);
 }
 
-TEST_F(EmulatedSpans, AreFlaggedWhereWild) {
-  std::vector<int> unbounded(spans.size(), 7), expected(spans.size());
+TEST_F(SpanKernels, AreFlaggedWhereWild) {
+  Pinned<int> unbounded(spans.size(), 7), expected(spans.size());
   from[1].back() = -INFINITY;
   from[127].front() = 1e20;
   from[129].back() = NAN;
   expected[1] = expected[127] = expected[129] = 1;
   FindUnboundedOnGpu(spans, unbounded.data());
+  WaitForCard();
   EXPECT_EQ(unbounded, expected);
 }
 
-TEST(EmulatedDropout, DrawsTheHostsMask) {
+TEST_F(KernelTest, DropoutDrawsTheHostsMask) {
   const DropoutMask mask{5, uint64_t{1} << 40, 0.3f};
-  std::vector<unsigned> found(4500, 7), expected;
+  Pinned<unsigned> found(4500, 7), expected;
   for (int i = 0; i < 4500; ++i) expected.push_back(mask.Keeps(i) ? ~0u : 0);
   DrawOnGpu(mask, found.size(), found.data());
+  WaitForCard();
   EXPECT_EQ(found, expected);
 }
 

@@ -1,42 +1,18 @@
-// The source of the engines' CUDA kernels, emulated, against the CPU's.
-#include <gtest/gtest.h>
-
+// The engine's CUDA kernels against the CPU's.
 #include <cmath>
 #include <random>
 
-#include "../../src/caffe/engine/cpu/channels.cpp"
-#include "../../src/caffe/engine/cpu/copies.cpp"
-#include "../../src/caffe/engine/cpu/pooling.cpp"
-#include "../../src/caffe/engine/gpu/gpu_device.cu"
-#include "../../src/caffe/engine/gpu/gpu_queue.cpp"
-#include "../../src/caffe/engine/memory_pool.cpp"
-#include "../../src/caffe/system/host_memory.cpp"
+#include "caffe/engine/device.hpp"
+#include "kernel_test.hpp"
 
 namespace caffe {
-
-void ClaimMemory(size_t, bool) {}
-
 namespace engine {
-
-// The convolutions are the libraries' work, and take no part here.
-std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape&) { return {}; }
-std::unique_ptr<Convolver> MakeCudnnConvolver(const ConvShape&, Device&,
-                                              GpuQueue&) {
-  return {};
-}
-bool TripsOneDnn(const ConvShape&) { return false; }
-bool CpuDevice::has_bfloat() const { return true; }
-bool CardHasBfloat() { return true; }
-
-Memory AllocateOnCard(size_t size) {
-  char* block;
-  cudaMalloc(&block, size);
-  return {block, cudaFree};
-}
-
 namespace {
 
-using Values = std::vector<float>;
+using kernels::Pinned;
+using kernels::WaitForCard;
+using Values = Pinned<float>;
+using EngineKernels = kernels::KernelTest;
 
 Values Draw(std::minstd_rand& random, int count, float mean = 0) {
   Values values(count);
@@ -48,12 +24,11 @@ Values Draw(std::minstd_rand& random, int count, float mean = 0) {
 /// `work` takes a device and returns its results, once it has submitted them.
 template <typename Work>
 void ExpectSameOnBoth(Type type, const Work& work) {
-  CpuDevice cpu(AllocateOnCard);
-  const std::vector<Values> expected = work(cpu);
+  const std::vector<Values> expected = work(*MakeCpuDevice());
   const float tolerance = type == Type::kFloat ? 1e-4 : 1e-2;
-  for (const bool backwards : {false, true}) {
-    emulation::backwards = backwards;
-    const std::vector<Values> found = work(*MakeGpuDevice(backwards));
+  bool graphs = true;
+  kernels::InEitherThreadOrder([&] {
+    const std::vector<Values> found = work(*MakeGpuDevice(graphs = !graphs));
     for (size_t k = 0; k < expected.size(); ++k) {
       for (size_t i = 0; i < expected[k].size(); ++i) {
         ASSERT_NEAR(found[k][i], expected[k][i],
@@ -61,7 +36,7 @@ void ExpectSameOnBoth(Type type, const Work& work) {
             << "result " << k << ", value " << i;
       }
     }
-  }
+  });
 }
 
 /// Images in Caffe's form, and their copy in the form that a kernel takes.
@@ -80,6 +55,7 @@ struct Images {
         {shape.matrices, shape.columns, shape.rows, shape.to, shape.from},
         get(), values.data());
     device.Submit();
+    WaitForCard();
     return values;
   }
 
@@ -89,10 +65,10 @@ struct Images {
   Memory own;
 };
 
-TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
+TEST_F(EngineKernels, BatchNormScaleSumAndRectifier) {
   // Part of a block, several blocks for a channel, many channels, and one.
   const Transposition layouts[] = {
-      {7, 3, 1}, {3, 2, 701}, {2, 35, 3}, {3, 1, 9}};
+      {7, 3, 1}, {3, 2, 1901}, {2, 35, 301}, {3, 1, 9001}};
   for (int form = 0; form < 16; ++form) {
     Transposition shape = layouts[form / 4];
     const bool measured = form % 2 == 0, tail = form % 4 < 2;
@@ -144,7 +120,7 @@ TEST(EmulatedEngines, BatchNormScaleSumAndRectifier) {
   }
 }
 
-TEST(EmulatedEngines, PoolingAndCopyingRows) {
+TEST_F(EngineKernels, PoolingAndCopyingRows) {
   // The second axis ends in a window that lies wholly outside.
   const PoolingAxis rows{7, 4, 3, 2, 1}, columns{6, 3, 2, 3, 0};
   for (int form = 0; form < 4; ++form) {
@@ -158,7 +134,7 @@ TEST(EmulatedEngines, PoolingAndCopyingRows) {
                       {2, 35, pixels, Type::kFloat, type});
       };
       Images x = images(42), y = images(12), dy = images(12), dx = images(42);
-      std::vector<Argmax> argmax(2 * 35 * 12);
+      Pinned<Argmax> argmax(2 * 35 * 12);
       device.PoolingForward(s, x.get(), y.get(), argmax.data());
       device.PoolingBackward(s, dy.get(), argmax.data(), dx.get());
       device.CopyRows(type, 20, 9, y.get(), 11, x.get(), 35);
@@ -167,14 +143,15 @@ TEST(EmulatedEngines, PoolingAndCopyingRows) {
   }
 }
 
-TEST(EmulatedEngines, FiltersReturnToCaffesOrderAndAddUp) {
+TEST_F(EngineKernels, FiltersReturnToCaffesOrderAndAddUp) {
   Values from{1, 2, 3, 4, 5, 6}, to(6, 10);
   MakeGpuDevice(false)->Transpose({1, 2, 3, Type::kFloat, Type::kFloat, true},
                                   from.data(), to.data());
+  WaitForCard();
   EXPECT_EQ(to, (Values{11, 14, 12, 15, 13, 16}));
 }
 
-TEST(EmulatedEngines, OnlyTheSameWorkIsReplayed) {
+TEST_F(EngineKernels, OnlyTheSameWorkIsReplayed) {
   const auto device = MakeGpuDevice(true);
   Values total{0}, one{1}, two{2};
   const auto add = [&](const Values& term) {
@@ -182,19 +159,19 @@ TEST(EmulatedEngines, OnlyTheSameWorkIsReplayed) {
       device->Map({1, 1}, {}, total.data(), term.data(), total.data());
     }
   };
-  emulation::captures = emulation::replays = 0;
   for (const Values* term : {&one, &one, &two, &one}) {
     const float before = total[0];
     add(*term);
+    WaitForCard();
     EXPECT_EQ(total[0], before);
     device->Submit();
+    WaitForCard();
     EXPECT_EQ(total[0], before + 5 * (*term)[0]);
   }
-  EXPECT_EQ(emulation::captures, 1);
-  EXPECT_EQ(emulation::replays, 2);
   add(one);
   device->Discard();
   device->Submit();
+  WaitForCard();
   EXPECT_EQ(total[0], 25);
 }
 

@@ -1,11 +1,10 @@
-// Each row kernel on an emulated GPU, against the same kernel on the CPU.
-#include <gtest/gtest.h>
-
+// Each row kernel on the GPU, against the same kernel on the CPU.
 #include <list>
 #include <numeric>
 #include <random>
 
-#include "../../src/kernels/rows_gpu.cu"
+#include "../../src/kernels/row_kernels.hpp"
+#include "kernel_test.hpp"
 
 namespace kernels {
 namespace {
@@ -16,7 +15,7 @@ using T = double;
 /// Seeded arrays that live as long as it does.
 struct Arrays {
   T* Uniform(int count, T low = -1, T high = 1) {
-    std::vector<T>& values = reals.emplace_back(count);
+    Pinned<T>& values = reals.emplace_back(count);
     for (T& value : values) {
       value = std::uniform_real_distribution<T>(low, high)(random);
     }
@@ -24,7 +23,7 @@ struct Arrays {
   }
   T* Positive(int count) { return Uniform(count, 0.5, 2); }
   const int* Ints(std::vector<int> values) {
-    return ints.emplace_back(std::move(values)).data();
+    return ints.emplace_back(values.begin(), values.end()).data();
   }
   /// The first and last of the classes among them, and one that is ignored.
   Targets<T> Labels(int classes, int inner = 1) {
@@ -33,13 +32,13 @@ struct Arrays {
   }
 
   std::mt19937 random{1};
-  std::list<std::vector<T>> reals;
-  std::list<std::vector<int>> ints;
+  std::list<Pinned<T>> reals;
+  std::list<Pinned<int>> ints;
 };
 
 /// The parameter is the width: under a warp, and several warps with a ragged
 /// end.
-class EmulatedRows : public testing::TestWithParam<int> {
+class RowKernels : public KernelTest, public testing::WithParamInterface<int> {
  protected:
   /// `work` takes fresh arrays and a function that runs a kernel on some rows.
   template <typename Work>
@@ -50,28 +49,28 @@ class EmulatedRows : public testing::TestWithParam<int> {
       RunRowsOnCpu(kernel, rows, width);
     });
     EXPECT_NE(expected.reals, untouched.reals);
-    for (const bool backwards : {false, true}) {
-      emulation::backwards = backwards;
+    InEitherThreadOrder([&] {
       Arrays found;
       work(found, [&](const auto& kernel, int rows) {
         RunRowsOnGpu(kernel, rows, width);
+        WaitForCard();
       });
       auto wanted = expected.reals.begin();
-      for (const std::vector<T>& values : found.reals) {
+      for (const Pinned<T>& values : found.reals) {
         for (size_t i = 0; i < values.size(); ++i) {
           ASSERT_NEAR(values[i], (*wanted)[i], 1e-10) << "value " << i;
         }
         ++wanted;
       }
-    }
+    });
   }
 
   const int width = GetParam(), count = kRows * width;
 };
 
-INSTANTIATE_TEST_SUITE_P(Widths, EmulatedRows, testing::Values(5, 401));
+INSTANTIATE_TEST_SUITE_P(Widths, RowKernels, testing::Values(5, 401));
 
-TEST_P(EmulatedRows, Normalize) {
+TEST_P(RowKernels, Normalize) {
   for (const int inner : {1, 3}) {
     for (const bool l1 : {false, true}) {
       Compare([&](Arrays& a, auto run) {
@@ -88,7 +87,7 @@ TEST_P(EmulatedRows, Normalize) {
   }
 }
 
-TEST_P(EmulatedRows, Margin) {
+TEST_P(RowKernels, Margin) {
   for (const bool angle : {false, true}) {
     Compare([&](Arrays& a, auto run) {
       const Targets<T> targets = a.Labels(width);
@@ -101,7 +100,7 @@ TEST_P(EmulatedRows, Margin) {
   }
 }
 
-TEST_P(EmulatedRows, Smoothing) {
+TEST_P(RowKernels, Smoothing) {
   for (const int inner : {1, 3}) {
     Compare([&](Arrays& a, auto run) {
       const Targets<T> targets = a.Labels(width, inner);
@@ -111,7 +110,7 @@ TEST_P(EmulatedRows, Smoothing) {
   }
 }
 
-TEST_P(EmulatedRows, Pairs) {
+TEST_P(RowKernels, Pairs) {
   const int size = width, dim = 4;
   for (const bool triplet : {false, true}) {
     Compare([&](Arrays& a, auto run) {
@@ -126,7 +125,7 @@ TEST_P(EmulatedRows, Pairs) {
         }
       }
       T* slopes = a.Uniform(size * size);
-      std::vector<PairTerms<T>> terms(5);
+      Pinned<PairTerms<T>> terms(5);
       run(MinePairs<T>{triplet, 1.5, size, dim, a.Ints(classes), x, products,
                        slopes, terms.data()},
           terms.size());
@@ -138,7 +137,7 @@ TEST_P(EmulatedRows, Pairs) {
   }
 }
 
-TEST_P(EmulatedRows, Classifier) {
+TEST_P(RowKernels, Classifier) {
   Compare([&](Arrays& a, auto run) {
     T *table = a.Uniform(2 * count), *picked = a.Uniform(count);
     T *inverse_norms = a.Uniform(kRows), *scores = a.Uniform(count);
@@ -153,10 +152,10 @@ TEST_P(EmulatedRows, Classifier) {
   });
 }
 
-TEST_P(EmulatedRows, Summary) {
+TEST_P(RowKernels, Summary) {
   Compare([&](Arrays& a, auto run) {
     const Targets<T> targets = a.Labels(3 * width);
-    std::vector<Standing<T>> standings(kRows);
+    Pinned<Standing<T>> standings(kRows);
     for (int block = 0; block < 3; ++block) {
       run(RankTargets<T>{targets.set, block * width, width, targets.labels,
                          a.Uniform(count, -9, 9), standings.data()},
@@ -168,7 +167,7 @@ TEST_P(EmulatedRows, Summary) {
   });
 }
 
-TEST_P(EmulatedRows, SampledUpdate) {
+TEST_P(RowKernels, SampledUpdate) {
   for (const Method method :
        {Method::kSgd, Method::kNesterov, Method::kAdaGrad, Method::kRmsProp,
         Method::kAdaDelta, Method::kAdam}) {

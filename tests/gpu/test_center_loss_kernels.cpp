@@ -1,10 +1,9 @@
-// The CUDA kernels' source, emulated, against the CPU kernels.
-#include <gtest/gtest.h>
-
+// CenterLoss's CUDA kernels against its CPU kernels.
 #include <random>
 
-#include "../../src/kernels/center_loss/gpu.cu"
+#include "kernel_test.hpp"
 #include "kernels/center_loss/cpu.hpp"
+#include "kernels/center_loss/gpu.hpp"
 
 namespace kernels {
 namespace {
@@ -16,19 +15,20 @@ struct Case {
   bool weighted = false;
 };
 
-class EmulatedKernels : public testing::TestWithParam<Case> {};
+class CenterLossKernels : public KernelTest,
+                          public testing::WithParamInterface<Case> {};
 
 /// The totals and gradient of each pass, then the centers after one commit.
 template <typename Pass, typename Commit>
-std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
+Pinned<double> Step(const Case& c, Pass pass, Commit commit) {
   std::mt19937 random(1);
   const auto normal = [&] { return std::normal_distribution<>()(random); };
-  std::vector<double> results, centers(c.classes * c.dim);
+  Pinned<double> results, centers(c.classes * c.dim);
   std::generate(centers.begin(), centers.begin() + centers.size() * 3 / 4,
                 normal);
   for (int i = 0; i < c.passes; ++i) {
-    std::vector<double> y(c.outer * c.inner), x(y.size() * c.dim);
-    std::vector<double> gradient(x.size(), NAN);
+    Pinned<double> y(c.outer * c.inner), x(y.size() * c.dim);
+    Pinned<double> gradient(x.size(), NAN);
     std::generate(x.begin(), x.end(), normal);
     for (double& label : y) label = random() % 8 ? random() % c.classes : -1.0;
     std::vector<double> w(y.size());
@@ -37,16 +37,18 @@ std::vector<double> Step(const Case& c, Pass pass, Commit commit) {
         pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner,
                            c.weighted ? w.data() : nullptr},
              centers.data(), gradient.data());
+    WaitForCard();
     results.insert(results.end(),
                    {totals.twice_loss, totals.pull, 1.0 * totals.valid});
     results.insert(results.end(), gradient.begin(), gradient.end());
   }
   commit(centers.data());
+  WaitForCard();
   results.insert(results.end(), centers.begin(), centers.end());
   return results;
 }
 
-TEST_P(EmulatedKernels, MatchTheCpuInEitherThreadOrder) {
+TEST_P(CenterLossKernels, MatchTheCpuInEitherThreadOrder) {
   const Case c = GetParam();
   const Rule<double> rule{
       {c.classes, true, -1}, 0.5, c.margin, true, c.distance};
@@ -61,8 +63,7 @@ TEST_P(EmulatedKernels, MatchTheCpuInEitherThreadOrder) {
       },
       [&](double* centers) { cpu.Commit(&stage, centers); });
 
-  const auto emulate = [&](bool backwards) {
-    emulation::backwards = backwards;
+  const auto on_gpu = [&] {
     Gpu<double> gpu(rule);
     stage.Clear();
     return Step(
@@ -80,15 +81,17 @@ TEST_P(EmulatedKernels, MatchTheCpuInEitherThreadOrder) {
           gpu.Commit(stage, centers);
         });
   };
-  const auto found = emulate(false);
+  std::vector<Pinned<double>> runs;
+  InEitherThreadOrder([&] { runs.push_back(on_gpu()); });
+  const auto& found = runs[0];
   for (size_t i = 0; i < found.size(); ++i) {
     ASSERT_NEAR(found[i], expected[i], 1e-9) << i;
   }
-  EXPECT_TRUE(found == emulate(true));
+  EXPECT_TRUE(found == runs[1]);
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Shapes, EmulatedKernels,
+    Shapes, CenterLossKernels,
     testing::Values(Case{1, 1, 1, 1, 1}, Case{37, 2, 1, 5, 1},
                     Case{70, 300, 1, 40, 1}, Case{70, 33, 1, 40, 3},
                     Case{3, 37, 45, 6, 2}, Case{8300, 3, 1, 4, 1},
@@ -98,11 +101,12 @@ INSTANTIATE_TEST_SUITE_P(
                     Case{3, 37, 45, 6, 2, Distance::kL2, 0, true},
                     Case{4300, 3, 1, 4, 1, Distance::kL2, 0, true}));
 
-TEST(EmulatedKernels, FindBadLabelsAndDivergence) {
+TEST_F(KernelTest, CenterLossFindsBadLabelsAndDivergence) {
   Gpu<float> gpu({{2, false, 0}, 0.5, 0, false});
-  const float centers[] = {0, 0}, x[] = {1, 1, 1, 1, INFINITY};
-  const float y[] = {-1, 2, 0.5, NAN, 1};
-  const Totals totals = gpu.Forward({x, y, 5, 1, 1}, centers);
+  const Pinned<float> centers{0, 0}, x{1, 1, 1, 1, INFINITY};
+  const Pinned<float> y{-1, 2, 0.5, NAN, 1};
+  const Totals totals =
+      gpu.Forward({x.data(), y.data(), 5, 1, 1}, centers.data());
   EXPECT_EQ(totals.bad, 4);
   EXPECT_FALSE(std::isfinite(totals.twice_loss));
 }
