@@ -24,17 +24,6 @@ GIVEN = {"mean": [124, 116, 104], "scale": [0.017, 0.018, 0.02], "rgb": True}
 INPUTS = ((IMAGES - GIVEN["mean"]) * GIVEN["scale"]).transpose(0, 3, 1, 2).astype("f4")
 
 
-@pytest.fixture(autouse=True)
-def _newer_layers(request):
-    uses = ("convnext", "mobilenet_v3", "spelled_out[", "spelled_out-", "spelled_out]")
-    import caffe
-
-    if "GELU" not in caffe.layer_type_list() and any(
-        x in request.node.name for x in uses
-    ):
-        pytest.skip("this build has no GELU, HardSwish or LayerNorm")
-
-
 def close(found, expected):
     found, expected = (np.reshape(x, (len(x), -1)) for x in (found, expected))
     assert np.abs(expected).max() > 1e-3

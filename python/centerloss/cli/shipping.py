@@ -18,7 +18,7 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 
 @click.command("import")
-@click.argument("files", type=EXISTING, nargs=-1, required=True, metavar="MODEL...")
+@click.argument("files", type=PATH, nargs=-1, required=True, metavar="MODEL...")
 @click.argument("run", type=PATH)
 @click.option(
     "--feature",
@@ -69,11 +69,17 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
 def import_model(files: tuple[Path, ...], run: Path, **rest: Any) -> None:
     """Make the folder RUN from a net that was trained elsewhere.
 
-    MODEL is an ONNX file, or a Caffe net's prototxt and then its caffemodel. The size,
-    mean and scale are the model's, as far as it gives them. Its classifier and centers
-    come along, if it has any.
+    MODEL is an ONNX file, timm/NAME, or a Caffe net's prototxt and then its caffemodel.
+    The size, mean and scale are the model's, as far as it gives them. Its classifier
+    and centers come along, if it has any.
     """
-    if len(files) == 1 and files[0].suffix.lower() not in (".prototxt", ".caffemodel"):
+    from centerloss.interchange.pretrained import import_timm, is_timm
+
+    if len(files) == 1 and is_timm(str(files[0])):
+        import_timm(str(files[0]), run, **given(rest))
+    elif missing := [file for file in files if not file.is_file()]:
+        raise click.UsageError(f"there is no file {missing[0]}")
+    elif len(files) == 1 and files[0].suffix.lower() not in (".prototxt", ".caffemodel"):
         centerloss.import_onnx(files[0], run, **given(rest))
     elif len(files) != 2:
         raise click.UsageError("give an ONNX file, or a prototxt and a caffemodel")

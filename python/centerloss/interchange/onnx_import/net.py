@@ -136,7 +136,7 @@ class Net:
         return self.add("Reshape", [blob], shape, reshape_param=target)
 
     def unshaped(self, blob: str) -> str:
-        """In Caffe, a Flatten that reads a Reshape's top loses the gradient."""
+        """`blob` before any Flatten or Reshape, so that no two follow each other."""
         layer = self.layers.get(blob)
         return (
             layer.bottom[0] if layer and layer.type in ("Flatten", "Reshape") else blob
