@@ -162,7 +162,7 @@ def test_transformers_names_load_the_same_weights(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: random_resnet("resnet18", 4), "another kind|has the shapes"),
+        (lambda t: random_resnet("resnet18", 4), "another kind"),
         (lambda t: random_resnet("resnet50", 2), "has the shapes"),
         (lambda t: t | {"layer1.0.se.fc1.weight": t["fc.weight"]}, "another kind"),
         (lambda t: t | {"layer3.6.conv1.weight": t["conv1.weight"]}, "another kind"),

@@ -1,6 +1,6 @@
 """The nets that turn an image into a feature, one small file each.
 
-This package imports no Caffe until a net is built, so that `--help` stays quick.
+This package imports neither Caffe nor NumPy until a net is built, so that `--help` stays quick.
 """
 
 from centerloss.backbones.base import Backbone

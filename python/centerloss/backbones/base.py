@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from numpy.typing import NDArray
-
 from centerloss.errors import Error
 
+Array = Any  # NumPy's, which is too slow to import for `--help`.
 XAVIER, MSRA = {"type": "xavier"}, {"type": "msra"}
 # At Caffe's default of 0.999 the stored statistics lag a thousand steps behind.
 BATCH_NORM = {"eps": 1e-5, "moving_average_fraction": 0.9}
@@ -20,7 +19,7 @@ class Pretrained(NamedTuple):
     That is (pixels - `mean`) * `scale`, with colours in the order B, G, R.
     """
 
-    weights: dict[str, list[NDArray[Any]]]
+    weights: dict[str, list[Array]]
     mean: list[float] | None = None
     scale: float | None = None
 
@@ -95,7 +94,7 @@ class Backbone(ABC):
 
     def from_pytorch(
         self,
-        tensors: Mapping[str, NDArray[Any]],
+        tensors: Mapping[str, Array],
         config: Mapping[str, Any],
         channels: int,
     ) -> Pretrained:

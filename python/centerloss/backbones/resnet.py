@@ -4,10 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from centerloss.backbones.base import Backbone, Builder, Pretrained
+from centerloss.backbones.base import Array, Backbone, Builder, Pretrained
 from centerloss.errors import Error
 
 _DEFAULTS = {
@@ -55,10 +52,12 @@ class ResNet(Backbone):
 
     def from_pytorch(
         self,
-        tensors: Mapping[str, NDArray[Any]],
+        tensors: Mapping[str, Array],
         config: Mapping[str, Any],
         channels: int,
     ) -> Pretrained:
+        import numpy as np
+
         # Some ResNets have a plain one's tensors, and compute something else with them.
         odd = [key for key, plain in _PLAIN.items() if config.get(key, plain) != plain]
         kind = str(config.get("architecture", self.name))
@@ -120,8 +119,10 @@ def _block(
     return build.relu(f"{name}_relu", build.add(name, "Eltwise", top, shortcut))
 
 
-def _by_layer(tensors: Mapping[str, NDArray[Any]]) -> dict[str, list[NDArray[Any]]]:
-    modules: dict[str, dict[str, NDArray[Any]]] = {}
+def _by_layer(tensors: Mapping[str, Array]) -> dict[str, list[Array]]:
+    import numpy as np
+
+    modules: dict[str, dict[str, Array]] = {}
     for key, values in tensors.items():
         module, _, kind = key.rpartition(".")
         modules.setdefault(module.replace(".", "_"), {})[kind] = values

@@ -79,7 +79,10 @@ def import_model(files: tuple[Path, ...], run: Path, **rest: Any) -> None:
         import_timm(str(files[0]), run, **given(rest))
     elif missing := [file for file in files if not file.is_file()]:
         raise click.UsageError(f"there is no file {missing[0]}")
-    elif len(files) == 1 and files[0].suffix.lower() not in (".prototxt", ".caffemodel"):
+    elif len(files) == 1 and files[0].suffix.lower() not in (
+        ".prototxt",
+        ".caffemodel",
+    ):
         centerloss.import_onnx(files[0], run, **given(rest))
     elif len(files) != 2:
         raise click.UsageError("give an ONNX file, or a prototxt and a caffemodel")

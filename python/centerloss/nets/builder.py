@@ -59,7 +59,7 @@ def point_solver(solver: Any, folder: Path) -> None:
 
 
 def input_scale(std: float) -> float:
-    return 1 / std if std > 1e-6 else 1.0
+    return 1 / std if abs(std) > 1e-6 else 1.0
 
 
 def build_prototxts(

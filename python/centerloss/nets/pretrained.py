@@ -22,19 +22,6 @@ _FILE, _CONFIG = "model.safetensors", "config.json"
 _SUFFIXES = (".safetensors", ".caffemodel", ".h5", ".pt", ".pth", ".bin", ".onnx")
 
 
-def read_pretrained(source: str, channels: int) -> Weights:
-    name = "resnet50" if "layer3.5" in str(_names(source)) else "resnet18"
-    return starting_weights(Recipe(name, weights=source), channels).weights
-
-
-def _names(source: str) -> Any:
-    path = _locate(source)
-    if path.suffix.lower() != ".safetensors":
-        return ""
-    names = str(list(safetensors.numpy.load_file(path)))
-    return names.replace("stages.2.layers.5", "layer3.5")
-
-
 def starting_weights(recipe: Recipe, channels: int) -> Pretrained:
     """Read a .caffemodel, a .safetensors file or its folder, or a model on the Hub."""
     source = recipe.weights
