@@ -1,6 +1,6 @@
 """The nets that turn an image into a feature, one small file each.
 
-This package imports neither Caffe nor NumPy until a net is built, so that `--help` stays quick.
+It imports neither Caffe nor NumPy until a net is built, so `--help` stays quick.
 """
 
 from centerloss.backbones.base import Backbone
