@@ -3,9 +3,12 @@
 python benchmarks/workflows.py commands 1000 100000
 python benchmarks/workflows.py retrieval 1 10
 python benchmarks/workflows.py embed
+python benchmarks/workflows.py features 1000 100000
+python benchmarks/workflows.py search
 """
 
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -13,6 +16,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +39,10 @@ COMMANDS = (
     "suspects run data",
     "embed run images",
     "predict run images",
-    "calibrate other data --far 0.01",
+    "calibrate other data",
     "verify other images/set0-0/0.jpg images/set0-0/1.jpg",
     "enrol other gallery data",
-    "predict other data --gallery gallery --far 0.1",
+    "predict other data --gallery gallery",
     "export run export",
     "import export/deploy.prototxt export/model.caffemodel copy --feature feature "
     "--mean 0 --scale 1",
@@ -131,6 +135,75 @@ def retrieval(times: tuple[int, ...], width: int) -> None:
         print(
             f"{len(parts[0].labels):,} against {len(parts[1].labels):,}: {elapsed:.1f} "
             f"s, {peak / 2**20:.0f} MB besides the features (mAP {mean_precision:.0%})"
+        )
+
+
+def cpu_seconds(action: Callable[[], object]) -> float:
+    began = time.process_time()
+    action()
+    return time.process_time() - began
+
+
+@main.command()
+@click.argument("sizes", type=click.IntRange(1000), nargs=-1, required=True)
+def features(sizes: tuple[int, ...]) -> None:
+    """The CPU time of the calls that take ready features, of 128 values."""
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, call in calls_on_features(size, Path(folder)).items():
+                print(f"{size:>9,}  {name:44}{cpu_seconds(call):8.3f} s", flush=True)
+
+
+def calls_on_features(size: int, folder: Path) -> dict[str, Callable[[], object]]:
+    random, labels = np.random.default_rng(0), np.arange(size) // IMAGES_PER_CLASS
+    rows = random.standard_normal((labels[-1] + 1, 128), np.float32)[labels]
+    rows += random.standard_normal(rows.shape, np.float32) * np.linspace(0.5, 3, 128)
+    whole, first = (rows, labels), (rows[:1000], labels[:1000])
+    gallery, score, run = (
+        centerloss.Gallery(),
+        centerloss.evaluate_features,
+        folder / "w",
+    )
+    return {
+        "evaluate_features, every pair": lambda: score(*whole),
+        "evaluate_features, 1,000 queries": lambda: score(*first, gallery=whole),
+        "enrol_features, a class for each row": lambda: gallery.enrol_features(
+            rows, np.arange(size)
+        ),
+        "search, 1,000 queries": lambda: gallery.search(first[0], 5, far=1),
+        "whiten": lambda: centerloss.whiten(None, whole, run),
+        "calibrate, keep=0.95": lambda: centerloss.calibrate(
+            run, (rows + 0.01, labels), keep=0.95
+        ),
+        "pickle a model and load it": lambda: pickle.loads(
+            pickle.dumps(centerloss.Model(run))
+        ),
+    }
+
+
+@main.command()
+@click.option("--rows", default=1_000_000, show_default=True)
+def search(rows: int) -> None:
+    """Set a gallery's search beside Faiss's flat index. Faiss must be installed."""
+    import faiss
+
+    # By default it leaves batches of this size to a loop that is far slower than BLAS.
+    faiss.cvar.distance_compute_blas_threshold = 8 * 256
+    random = np.random.default_rng(0)
+    vectors = random.standard_normal((rows, 256), np.float32)
+    gallery, index = centerloss.Gallery(), faiss.IndexFlatIP(256)
+    gallery.enrol_features(vectors, np.arange(rows))
+    faiss.normalize_L2(vectors)
+    index.add(vectors)
+    for count, top in ((1, 1), (256, 1), (256, 10)):
+        queries = random.standard_normal((count, 256), np.float32)
+        ours = partial(gallery.search, queries, top, far=1)
+        theirs = partial(index.search, queries, top)
+        assert [int(found[0].name) for found in ours()] == theirs()[1][:, 0].tolist()
+        times = np.min([[*map(cpu_seconds, (ours, theirs))] for _ in range(5)], axis=0)
+        print(
+            f"{count:3} queries, top {top:2}: {times[0]:.3f} s of CPU time, Faiss "
+            f"{times[1]:.3f} s ({times[1] / times[0]:.2f}x)"
         )
 
 

@@ -60,6 +60,7 @@ def test_a_search_in_blocks_equals_a_whole_softmax(monkeypatch, cosine, at_once,
     np.testing.assert_equal(found.rows, best)
     expected = np.take_along_axis(special.softmax(scores, axis=1), best, 1)
     np.testing.assert_allclose(found.probabilities, expected, atol=1e-4)
+    np.testing.assert_equal(table.search(features, top).rows, best)
     second = table.search(features, without=best[:, 0]).rows[:, 0]
     np.testing.assert_equal(second, np.argsort(-scores, axis=1)[:, 1])
 

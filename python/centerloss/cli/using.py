@@ -244,9 +244,9 @@ def enrol(gallery: Path, images: tuple[Path, ...], **rest: Any) -> None:
 
     An image's class is its class folder, or else the name of its file.
     """
-    from centerloss.inference.enrolling import enrol
-
-    enrolled, added = enrol(_model(rest), gallery, images or None, **given(rest))
+    enrolled, added = centerloss.enrol(
+        _model(rest), gallery, images or None, **given(rest)
+    )
     last = summary.field(", ".join(enrolled.classes[-3:]))
     click.echo(
         f"Added {added:,} images. {gallery} now has {enrolled.counts.sum():,} images "
@@ -271,13 +271,13 @@ def whiten(paths: tuple[Path, ...], out: Path, **rest: Any) -> None:
     Plain vectors need no RUN.
     """
     from centerloss.files import read_json
-    from centerloss.training.whitening import REPORT, report_text, whiten
+    from centerloss.training.whitening import REPORT, report_text
 
     if len(paths) > 2:
         raise click.UsageError("give RUN, DATA and OUT, or for vectors DATA and OUT")
     settings = {key: rest.pop(key) for key in ("weights", "gpu")}
     model = centerloss.Model(paths[0], **settings) if len(paths) == 2 else None
-    whiten(model, paths[-1], out, **given(rest))
+    centerloss.whiten(model, paths[-1], out, **given(rest))
     click.echo(f"{report_text(read_json(out / REPORT))}\nSee {out}")
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from centerloss.data.opening import Data, open_data
 from centerloss.data.pairs import is_packed_pairs, read_pairs
-from centerloss.data.source import Source
 from centerloss.errors import Error
 from centerloss.evaluation.exposure import same_names
 from centerloss.evaluation.scoring import Scorer, Scores
@@ -140,20 +139,6 @@ def score_data(
     if "query" in parts and "gallery" in parts:
         return scorer.retrieval(parts["query"], parts["gallery"])
     return scorer.classes(parts.pick("test", "val"))
-
-
-def score(
-    model: Model,
-    source: Source,
-    fars: Sequence[float] = FARS,
-    *,
-    gallery: Source | None = None,
-) -> Scores:
-    """Score one part as it is. With `gallery`, `source` is the queries."""
-    scorer = Scorer(model, fars)
-    return (
-        scorer.classes(source) if gallery is None else scorer.retrieval(source, gallery)
-    )
 
 
 def _identity(scores: Scores, options: dict[str, Any]) -> dict[str, Any]:

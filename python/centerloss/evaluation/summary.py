@@ -136,6 +136,12 @@ def _notes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     ):
         if metrics.get(key):
             yield name, f"{metrics[key]:,}"
+    if set(metrics["trained_on"].values()) == {None}:
+        yield (
+            "trained on",
+            "not known; the model's training images are not all recorded",
+        )
+        return
     images, classes = (
         "an unknown number" if count is None else f"{count:,}"
         for count in map(metrics["trained_on"].get, ("images", "classes"))

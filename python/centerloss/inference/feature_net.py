@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from centerloss.errors import Error
+from centerloss.errors import NotFinite
 from centerloss.inference.digests import Digests, digests_of
 from centerloss.nets import loading
 from centerloss.nets.filling import filled_net
@@ -102,7 +102,7 @@ class FeatureNet:
             }
         for values in outputs.values():
             if np.count_nonzero(np.isfinite(values)) < values.size:
-                raise Error(f"{self._path} gives features that are not finite")
+                raise NotFinite(f"{self._path} gives features that are not finite")
         return outputs
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+import centerloss
 from centerloss.data.batches import Batch, UnreadableImage, read_batches
 from centerloss.data.faces import each_face
 from centerloss.data.opening import Data, Input, Inputs, open_data, open_images
@@ -391,9 +392,7 @@ class Model:
 
     def export(self, out: PathLike, overwrite: bool = False, **options: Any) -> None:
         """Write this model for other runtimes."""
-        from centerloss.interchange.export import export
-
-        export(self, out, overwrite, **options)
+        centerloss.export(self, out, overwrite, **options)
 
 
 def _identity(file: Path) -> tuple[int, int] | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from centerloss.data.index import Hashes
-from centerloss.data.seen import Seen
-from centerloss.run import SEEN, Run
+from centerloss.data.seen import SEEN, Seen
+from centerloss.run import Run
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,9 @@ class Provenance:
     def add_to(self, run: Run) -> None:
         """Record it in `run`, which is about to take these weights."""
         before = Provenance.of_run(run)
-        if self.seen and not (
-            before.seen and before.seen.holds(self.seen.hashes).all()
-        ):
-            (before.with_images(self.seen.hashes).seen or self.seen).save(
-                run.path / SEEN
-            )
+        theirs, ours = before.seen, self.seen
+        if ours and not (theirs and theirs.holds(ours.hashes).all()):
+            (theirs.joined(ours) if theirs else ours).save(run.path / SEEN)
             run.folder.record(run.path / SEEN)
         changed = replace(
             run,

@@ -61,18 +61,21 @@ class ClassTable:
         shape = len(features), min(top, len(self.vectors))
         rows, best = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
         totals = np.zeros((len(features), 1))
-        for classes in blocks(len(self.vectors), CLASSES_AT_ONCE):
+        few = len(features) <= _FEATURES_AT_ONCE // 4
+        for classes in blocks(len(self.vectors), CLASSES_AT_ONCE * (4 if few else 1)):
             # Rows mapped from a caffemodel start at any byte, which BLAS cannot take.
             vectors = np.require(self.vectors[classes], np.float32, "A")
             for part in blocks(len(features), _FEATURES_AT_ONCE):
-                scores = self._scores(features[part], vectors, classes)
+                floors = None if softmax else best[part, -1]
+                which, scores = self._scores(features[part], vectors, classes, floors)
                 if without is not None:
-                    own = without[part] - classes.start
+                    own = without[part][which] - classes.start
                     inside = np.flatnonzero((own >= 0) & (own < len(vectors)))
                     scores[inside, own[inside]] = -np.inf
                 before = best[part, :1].copy()
-                better = np.flatnonzero(scores.max(axis=1) > best[part, -1])
-                _merge(rows[part], best[part], better, scores[better], classes.start)
+                better = scores.max(axis=1) > best[part, -1][which]
+                which = which[better]
+                _merge(rows[part], best[part], which, scores[better], classes.start)
                 if softmax:
                     # The totals are kept relative to the best score so far.
                     peak = best[part, :1]
@@ -89,9 +92,14 @@ class ClassTable:
         probabilities = np.exp(best - best[:, :1]) / totals if softmax else None
         return Matches(rows, best, probabilities)
 
-    def _scores(self, features: Floats, vectors: Floats, classes: slice) -> Floats:
-        """Under "distance" they are only in the right order."""
-        bias = self._bias
+    def _scores(
+        self, features: Floats, vectors: Floats, classes: slice, floors: Floats | None
+    ) -> tuple[Labels, Floats]:
+        """Some features' numbers and scores; the others stay under their `floors`.
+
+        Under "distance" the scores are only in the right order.
+        """
+        bias, which = self._bias, np.arange(len(features))
         if self.cosine:
             features = unit(features)
         elif self.scoring == "distance":
@@ -100,11 +108,17 @@ class ClassTable:
         scores: Floats = features @ vectors.T
         if self.cosine:
             factors = self._factors[classes]
+            if floors is not None:  # In a large table, few products are worth scaling.
+                bounds = np.maximum(scores.max(axis=1), 0) * factors.max()
+                if not (bounds > floors).all():
+                    which = np.flatnonzero(bounds > floors)
+                    scores = scores[which]
             scores *= factors
-            scores[:, np.flatnonzero(factors == 0)] = -np.inf
+            if not factors.all():
+                scores[:, factors == 0] = -np.inf
         if bias is not None:
             scores += bias[classes]
-        return scores
+        return which, scores
 
     @cached_property
     def _factors(self) -> Floats:
@@ -141,8 +155,14 @@ def _merge(
             values[:, place] = scores[each, column]
             scores[each, column] = -np.inf
     else:
-        columns = np.argsort(-scores, axis=1, kind="stable")[:, :top]
-        values = np.take_along_axis(scores, columns, 1)
+        floors = best[which, -1:]
+        if np.isneginf(floors).any():  # No more than `top` of these can count.
+            floors = np.maximum(floors, np.partition(scores, -top)[:, [-top]])
+        own, found = np.divmod(np.flatnonzero(scores >= floors), scores.shape[1])
+        places = np.arange(len(own)) - own.searchsorted(own)
+        columns = np.zeros((len(which), places.max() + 1), np.int64)
+        values = np.full(columns.shape, -np.inf, np.float32)
+        columns[own, places], values[own, places] = found, scores[own, found]
     values = np.hstack([best[which], values])
     columns = np.hstack([rows[which], columns + first])
     order = np.argsort(-values, axis=1, kind="stable")[:, : rows.shape[1]]

@@ -28,7 +28,12 @@ def draw_roc(
         axes.set(xlabel="false accept rate", ylabel="true accept rate")
         axes.set(xlim=axes.get_xlim(), ylim=(1 - 1.05 * span, 1 + 0.05 * span))
         if lowest_far and lowest_far > (left := axes.get_xlim()[0]):
-            axes.axvspan(left, lowest_far, color="0.9", label="too few pairs to tell")
+            axes.axvspan(
+                left,
+                lowest_far,
+                color="0.9",
+                label="rates that this data cannot support",
+            )
         axes.grid(alpha=0.3)
         figure.legend(loc="outside lower center", frameon=False)
 

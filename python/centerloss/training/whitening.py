@@ -14,7 +14,7 @@ import numpy as np
 from caffe.proto import caffe_pb2
 from centerloss.data.batches import read_batches
 from centerloss.data.opening import Data, open_data, paths_in
-from centerloss.data.seen import Seen
+from centerloss.data.seen import SEEN, Seen
 from centerloss.data.source import JUNK, Parts, Source
 from centerloss.errors import Error
 from centerloss.evaluation import open_set, summary
@@ -30,7 +30,7 @@ from centerloss.nets import loading
 from centerloss.nets.layers import FIXED, free_name, input_layer
 from centerloss.nets.weights import write_weights
 from centerloss.report import log
-from centerloss.run import CENTERS, KIND, SEEN, Run, Table
+from centerloss.run import CENTERS, KIND, Run, Table
 
 REPORT = "whitening.json"
 MAX_WIDTH = 8192
