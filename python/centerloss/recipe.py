@@ -78,8 +78,8 @@ class Recipe:
     weights: str = _setting(
         "none",
         _TEXT,
-        "Start from a run, a .caffemodel, a .safetensors file, a Hugging Face model, "
-        "or none. A run brings its net, and gentler defaults for the rest.",
+        "Start from a run, timm/NAME, an .onnx, .caffemodel or .safetensors file, or "
+        "none. The first three bring their net, and defaults for fine-tuning.",
     )
     freeze: bool = _setting(
         False, _FLAG, "Keep --weights as they are, and train a linear head on them."

@@ -13,8 +13,7 @@ from caffe.proto import caffe_pb2
 from centerloss import upgrade
 from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
-from centerloss.data.seen import SEEN as SEEN
-from centerloss.data.seen import Seen
+from centerloss.data.seen import SEEN, Seen
 from centerloss.errors import Error
 from centerloss.files import (
     NEWEST_VERSION,

@@ -30,6 +30,7 @@ from caffe._caffe import set_solver_count as set_solver_count
 from caffe._caffe import set_solver_rank as set_solver_rank
 from caffe._caffe import solver_count as solver_count
 from caffe._caffe import solver_rank as solver_rank
+from caffe._gradients import check_gradients as check_gradients
 from caffe.classifier import Classifier as Classifier
 from caffe.detector import Detector as Detector
 from caffe.net_spec import NetSpec as NetSpec

@@ -51,9 +51,20 @@ def test_mnist_trains_alike_under_the_binary_and_pycaffe(tmp_path):
     run_script("mnist/prepare.py", cwd=tmp_path)
     log = run_caffe("train", "-solver", solver, cwd=tmp_path).stderr
     assert re.search(r"center_loss = \S+ \(\* 0.1 =", log)
+    shutil.copy(model, folder / "lenet_iter_1500.caffemodel")
+    run_script("mnist/plot.py", cwd=tmp_path)
+    assert (folder / "features.png").stat().st_size > 10_000
     from_binary = features()
+    checked = run_script("mnist/check_gradients.py", cwd=tmp_path)
+    assert re.search(r"^center_loss +feature\S* +\d\.\de-0[3-9]$", checked, re.M)
     assert "center of 9" in run_script("mnist/train.py", cwd=tmp_path)
     np.testing.assert_allclose(features(), from_binary, rtol=1e-4)
+
+
+def test_the_animation_has_a_frame_for_each_check(tmp_path):
+    run_script("mnist/animate.py", tmp_path, 3)
+    with Image.open(tmp_path / "features.gif") as movie:
+        assert movie.n_frames == 3
 
 
 def test_the_handwriting_prototxts_are_the_builders():

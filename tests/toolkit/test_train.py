@@ -229,6 +229,21 @@ def test_bfloat16_through_the_command_is_near_float32(data, trained, tmp_path):
     assert ours[0] != exact[0]
 
 
+def test_caffe_train_and_centerloss_train_shut_each_other_out(run_copy, data):
+    centerloss.train(data, run_copy, resume=True)  # Its files now name the copy.
+    solver = caffe.get_solver(run_copy / "solver.prototxt")
+    with Run.open(run_copy).folder, pytest.raises(caffe.Error, match="Another process"):
+        solver.step(1)
+
+    def train_meanwhile():
+        with pytest.raises(Error, match="another process"):
+            centerloss.train(data, run_copy, resume=True, steps=70)
+
+    solver.add_callback(train_meanwhile, lambda: None)
+    solver.step(1)
+    assert solver.iter == 1
+
+
 def test_a_batch_that_cannot_fit_leaves_no_run(data, tmp_path):
     with pytest.raises(ValueError, match=r"GB"):
         centerloss.train(data, tmp_path / "run", **TINY | {"batch_size": 10**8})

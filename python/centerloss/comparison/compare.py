@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -13,9 +13,9 @@ from centerloss import run as runs
 from centerloss.comparison import results as compared_results
 from centerloss.comparison.data import SPLIT, ComparedData
 from centerloss.comparison.results import Results, Variant
-from centerloss.data import seen
 from centerloss.data.dataset import Dataset
 from centerloss.data.opening import Data, paths_in
+from centerloss.data.seen import Seen
 from centerloss.errors import Error
 from centerloss.evaluation.exposure import same_names
 from centerloss.files import Kind, OutputFolder, PathLike, read_json, write_json
@@ -24,7 +24,8 @@ from centerloss.nets.loading import SNAPSHOTS, device
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.report import log
 from centerloss.run import Run
-from centerloss.training.defaults import choose_recipe, lambda_for, parent_run
+from centerloss.training import defaults
+from centerloss.training.defaults import choose_recipe, parent_run
 from centerloss.training.resuming import check_same_job, point_files
 from centerloss.training.sets import Sets, watched_classes
 from centerloss.training.start import Start
@@ -71,36 +72,32 @@ def compare(
         raise Error(f"compare sets {taken.pop()} itself; give `lambdas` and `seeds`")
     out, given = Path(out).resolve(), with_recipe(recipe, settings)
     said = same_names(new_classes, same_classes)
-    with device(gpu):  # A missing GPU is refused before any work.
-        parts = ComparedData(data, test, given)
     settings = {k: v for k, v in given.items() if k not in SPLIT}
     if data is None and not given.keys() & {"backbone", "weights"}:
         settings = DEMO | ({"steps": 0} if "epochs" in given else {}) | settings
-    parent = parent_run(settings.get("weights"))
-    base = choose_recipe(settings, parts.format, parent)
-    variants = _variants(base, losses, lambdas)
-    seeds = [base.seed] if seeds is None else list(dict.fromkeys(seeds))
-    if not variants or not seeds:
-        raise Error("give at least one loss, one lambda and one seed")
-    for variant, seed in product(
-        variants, seeds
-    ):  # So that none is refused hours from now.
-        choose_recipe(settings | variant.settings(seed), parts.format, parent)
-
-    stored = choose_recipe(given, parts.format, parent).to_json()
-    shared = {name: stored[name] for name in sorted(given) if name not in _SWEPT}
-    experiment = _Experiment(parts, settings, shared, _digest(base.weights))
     inputs = [path for one in (data, test) if one is not None for path in paths_in(one)]
-    with OutputFolder(out, KIND) as folder:
+    with ExitStack() as held:
+        held.enter_context(device(gpu))  # A missing GPU is refused before any work.
+        parts = ComparedData(data, test, given)
+        parent = held.enter_context(defaults.imported_parent(settings, parts.format))
+        base = choose_recipe(settings, parts.format, parent)
+        jobs = _jobs(base, losses, lambdas, seeds)
+        for variant, seed in jobs:  # So that none is refused hours from now.
+            choose_recipe(settings | variant.settings(seed), parts.format, parent)
+        stored = choose_recipe(given, parts.format, parent).to_json()
+        shared = {name: stored[name] for name in sorted(given) if name not in _SWEPT}
+        experiment = _Experiment(parts, settings, shared, _digest(base.weights))
+
+        folder = held.enter_context(OutputFolder(out, KIND))
         with _place_to_train(experiment, folder, overwrite, inputs) as growing:
-            sets = parts.open(growing.path)
-            same = _scores_trained_classes(sets, base, said)
-            if lambdas is None and "loss_weight" not in given:
-                with device(gpu):
-                    start = Start.open(base, parent, sets["train"])
-                    lambda_ = lambda_for(base, parent, start, sets["train"])
-                variants = _variants(replace(base, loss_weight=lambda_), losses, None)
-            jobs = list(product(variants, seeds))
+            known, scored, *_ = parts.open(growing.path).values()
+            same = watched_classes(known.classes, Seen.of(known), scored, base, said)
+            is_open = lambdas is None and "loss_weight" not in given
+            if is_open and defaults.needs_lambda(base, parent):
+                weight = defaults.lambda_for(
+                    base, Start.open(base, parent, known), known
+                )
+                jobs = _jobs(replace(base, loss_weight=weight), losses, None, seeds)
             options = {"same_classes": same_classes, "new_classes": new_classes}
             diverged = _train_all(growing, experiment, jobs, gpu=gpu, **options)
         sets = parts.open(out)
@@ -114,9 +111,12 @@ def compare(
         return results.write(out, parts.may_choose)
 
 
-def _variants(
-    base: Recipe, losses: str | Sequence[str] | None, lambdas: Sequence[float] | None
-) -> list[Variant]:
+def _jobs(
+    base: Recipe,
+    losses: str | Sequence[str] | None,
+    lambdas: Sequence[float] | None,
+    seeds: Sequence[int] | None,
+) -> list[tuple[Variant, int]]:
     """By default, the recipe's loss without center loss and with it."""
     if losses is None:
         losses = [base.loss]
@@ -134,7 +134,10 @@ def _variants(
         for loss in losses
         for weight in (weights if objectives.uses_lambda(loss) else [0])
     )
-    return list(dict.fromkeys(variants))
+    jobs = dict.fromkeys(product(variants, [base.seed] if seeds is None else seeds))
+    if not jobs:
+        raise Error("give at least one loss, one lambda and one seed")
+    return list(jobs)
 
 
 @dataclass(frozen=True)
@@ -226,14 +229,6 @@ def _train_all(
     if len(diverged) == len(jobs):
         raise Diverged("every run diverged", ", with another --out")
     return diverged
-
-
-def _scores_trained_classes(
-    parts: dict[str, Dataset], recipe: Recipe, said: bool | None
-) -> bool:
-    """Whether a trained class's name means that class in the part that is scored."""
-    train, scored, *_ = parts.values()
-    return watched_classes(train.classes, seen.Seen.of(train), scored, recipe, said)
 
 
 def _watching(parts: dict[str, Dataset]) -> Sets:

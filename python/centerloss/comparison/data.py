@@ -16,6 +16,7 @@ from centerloss.data.survey import suggest_format
 from centerloss.data.writer import write_parts
 from centerloss.errors import Error
 from centerloss.recipe import Recipe
+from centerloss.training.defaults import is_foreign, parent_run
 
 FOLDER = "data"
 SPLIT = ("hold_out", "hold_out_by")  # Settings that apply once, for all the runs.
@@ -54,7 +55,11 @@ class ComparedData:
         self._is_converted = not is_split and all(
             source.prepared for source in self._sources.values()
         )
-        self.format = suggest_format(train)
+        parent = parent_run(settings.get("weights"))
+        if parent and is_foreign(parent) and not train.prepared:
+            self.format = parent.format
+        else:
+            self.format = suggest_format(train)
         for source in scored.values():
             if (
                 source.prepared

@@ -7,7 +7,7 @@ from typing import Any
 
 from centerloss import objectives
 from centerloss.data.dataset import Dataset
-from centerloss.errors import Error
+from centerloss.errors import Error, NotFinite
 from centerloss.evaluation.scoring import Scorer, Scores
 from centerloss.evaluation.summary import figures, show
 from centerloss.files import write_csv, write_json
@@ -68,9 +68,7 @@ class Results:
         self._figures.setdefault(variant, {})[seed] = None
         try:
             scores = model and self._score(model)
-        except Error as error:  # The last step may be the one that overflows.
-            if "not finite" not in str(error):
-                raise
+        except NotFinite as error:  # The last step may be the one that overflows.
             log.warning("%s", error)
             scores = None
         if not scores:

@@ -1,6 +1,9 @@
 """The settings that a run takes from its starting weights and its data."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from centerloss.data.dataset import Dataset
 from centerloss.data.images import ImageFormat
 from centerloss.errors import Error
 from centerloss.files import PathLike
+from centerloss.interchange.pretrained import as_run
 from centerloss.nets.frozen import holds_graph
 from centerloss.recipe import CUSTOM, Recipe
 from centerloss.run import Run, is_run
@@ -30,6 +34,19 @@ def parent_run(weights: PathLike | None) -> Run | None:
     """The run that the setting `weights` names, if it names one."""
     named = weights not in (None, "none") and is_run(str(weights))
     return Run.open(str(weights)) if named else None
+
+
+@contextmanager
+def imported_parent(
+    settings: Mapping[str, Any], format: ImageFormat
+) -> Iterator[Run | None]:
+    """`parent_run`, but an ONNX file or a timm model is made a run for a while."""
+    weights, backbone = str(settings.get("weights", "none")), settings.get("backbone")
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = None if backbone == CUSTOM else backbone
+        yield parent_run(weights) or parent_run(
+            as_run(weights, chosen, format, Path(folder))
+        )
 
 
 def is_foreign(parent: Run | None) -> bool:
@@ -63,12 +80,13 @@ def choose_recipe(
     return Recipe.create(**implied | dict(settings))
 
 
-def lambda_for(
-    recipe: Recipe, parent: Run | None, start: Start, train: Dataset
-) -> float:
+def needs_lambda(recipe: Recipe, parent: Run | None) -> bool:
+    """Whether no default lambda is known for the starting net's feature."""
+    return recipe.freeze or is_foreign(parent)
+
+
+def lambda_for(recipe: Recipe, start: Start, train: Dataset) -> float:
     """Center loss is a sum of squares, so its weight follows the feature's scale."""
-    if not (recipe.freeze or is_foreign(parent)):
-        return recipe.loss_weight
     features = np.concatenate(list(start.features(sample_of(train.source()))))
     if recipe.freeze:  # The head scales the features to a mean variance of 1.
         weight = _FROZEN_PULL / features.shape[1]

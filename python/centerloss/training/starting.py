@@ -45,8 +45,8 @@ def start_run(folder: Path, request: Request, given: Sets, parent: Run | None) -
     recipe, sets = _with_val(request.settings, given, parent, folder)
     recipe = recipe.sized_for(len(sets.train), request.replicas)
     start = Start.open(recipe, parent, sets.train)
-    if "loss_weight" not in request.settings:
-        weight = defaults.lambda_for(recipe, parent, start, sets.train)
+    if "loss_weight" not in request.settings and defaults.needs_lambda(recipe, parent):
+        weight = defaults.lambda_for(recipe, start, sets.train)
         recipe = replace(recipe, loss_weight=weight)
     if recipe.freeze:
         design, prototxts = _frozen(folder, recipe, start, sets, request.gpu)

@@ -12,7 +12,7 @@ import numpy as np
 import caffe
 from caffe._caffe import has_bfloat16
 from caffe.proto import caffe_pb2
-from centerloss.errors import Error
+from centerloss.errors import Error, NotFinite
 from centerloss.files import REPLACEMENT
 from centerloss.nets import frozen, loading
 from centerloss.nets.weights import copy_with
@@ -146,9 +146,7 @@ class Leader:
                 *(self.name, self.solver.iter),
             )
             raise
-        except (caffe.Error, Error) as error:
-            if not any(sign in str(error) for sign in ("diverged", "not finite")):
-                raise
+        except (caffe.Diverged, NotFinite) as error:
             self.history.save()
             what = f"{self.name} diverged at step {self.solver.iter}"
             raise Diverged(what, ", with --overwrite") from error

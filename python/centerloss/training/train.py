@@ -16,7 +16,7 @@ from centerloss.inference.model import Model
 from centerloss.nets import loading
 from centerloss.recipe import Recipe, with_recipe
 from centerloss.run import KIND, Run, has_weights, snapshots_in
-from centerloss.training.defaults import choose_recipe, parent_run
+from centerloss.training.defaults import choose_recipe, imported_parent, parent_run
 from centerloss.training.resuming import point_files, resume_run
 from centerloss.training.sets import Sets
 from centerloss.training.starting import Request, start_run
@@ -104,7 +104,8 @@ class _Job:
         with folder.stage(True, self.inputs) as stage:
             like = parent.format if parent else None
             sets = Sets.open(self.data, self.watched, stage, like)
-            start_run(stage, self.request, sets, parent)
+            with imported_parent(self.request.settings, sets.train.format) as parent:
+                start_run(stage, self.request, sets, parent)
         run = Run.open(folder.path)
         return run, sets.of(run)
 

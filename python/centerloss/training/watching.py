@@ -150,11 +150,13 @@ class Monitor:
         if best and best["step"] == 0 and len(values) > 1:
             metric = best["metric"]
             log.warning(
-                "training did not beat the starting model: its %s on val was %s, and "
-                "the final model's is %s. %s is the starting model",
-                *(metric, show(metric, best["value"]), show(metric, values[-1])),
-                self.run.best_model.name,
+                "training did not beat the starting model, so that is %s. Its %s on "
+                "val is %s, and the final model's is %s",
+                *(self.run.best_model.name, metric),
+                *(show(metric, best["value"]), show(metric, values[-1])),
             )
+            if best["value"] == 1:
+                log.warning("val is too easy to tell them apart; pass a harder --val")
 
 
 def _beats(value: float, best: Mapping[str, Any]) -> bool:
