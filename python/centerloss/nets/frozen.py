@@ -75,12 +75,17 @@ def carry(layers: Iterable[Any], folder: Path) -> None:
         look_in(folder)
 
 
-def open_session(graph: bytes, optimize: bool = True) -> Any:
-    """An ONNX Runtime session on the CPU."""
+def runtime() -> Any:
     try:
         import onnxruntime
     except ImportError:
         raise Error("this needs ONNX Runtime: pip install onnxruntime") from None
+    return onnxruntime
+
+
+def open_session(graph: bytes, optimize: bool = True) -> Any:
+    """An ONNX Runtime session on the CPU."""
+    onnxruntime = runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors come as exceptions too.
     threads = os.environ.get("OMP_NUM_THREADS", "")

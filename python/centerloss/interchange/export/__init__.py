@@ -83,7 +83,8 @@ def export(
                 description["fp16"] = smaller.write_fp16(path, batch)
             if int8 is not None:
                 description["int8"] = smaller.write_int8(path, batch)
-        write_caffe(model, shapes, stage)
+        if not holds_graph(run.backbone().layer):
+            write_caffe(model, shapes, stage)
         if _ships_centers(run):
             np.save(stage / "centers.npy", model.centers.vectors)
         for file in () if run.format.is_vector else preparation.FILES:

@@ -28,7 +28,6 @@ from centerloss.nets.plain import plain, unit_rows
 from centerloss.run import CENTERS, CLASSIFIER, Run
 
 INPUTS = ("uint8", "float")
-INPUT_SCOPE, OUTPUT_SCOPE = "input", "output"
 _PACKAGE = "caffe-center-loss"
 
 
@@ -45,7 +44,7 @@ def write_onnx(
     declared, standardized = _input(graph, run, description["input"], batch)
     values = _backbone(graph, model, shapes, standardized)
 
-    graph.scope = OUTPUT_SCOPE
+    graph.scope = "output"
     feature = graph.add("Flatten", values[run.feature])
     width = math.prod(shapes[run.feature][1:])
     outputs = [graph.name_output(feature, "feature", [batch, width])]
@@ -80,7 +79,7 @@ def arranged(pixels: NDArray[Any], format: ImageFormat, kind: str) -> NDArray[An
 
 
 def _input(graph: Graph, run: Run, kind: str, batch: int | str) -> tuple[Any, str]:
-    graph.scope = INPUT_SCOPE
+    graph.scope = "input"
     channels, height, width = run.format.shape
     mean = np.broadcast_to(np.array(run.mean, np.float32), channels)
     declare = helper.make_tensor_value_info

@@ -1,8 +1,11 @@
 """Copies of an exported ONNX model in float16 and int8, by ONNX Runtime's tools."""
 
 import logging
+import math
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +17,15 @@ from centerloss.data.batches import read_batches
 from centerloss.data.images import ImageFormat
 from centerloss.data.opening import Inputs, open_images
 from centerloss.errors import Error
-from centerloss.interchange.export.onnx import INPUT_SCOPE, OUTPUT_SCOPE
 from centerloss.metrics.arrays import similarities
-from centerloss.nets.frozen import open_session, run_session
+from centerloss.nets.frozen import open_session, run_session, runtime
 from centerloss.report import log
 
 _IMAGES, _BATCH = 256, 8
 _POOR = 0.98  # A mean cosine to the float32 features.
+_LINEAR = ("Conv", "Gemm", "MatMul")
+# Most of what a MobileNetV3 loses to int8 is lost in this many first convolutions.
+_FIRST_STAGE = 5
 
 
 def sample(data: Inputs, format: ImageFormat) -> NDArray[Any]:
@@ -35,71 +40,106 @@ def sample(data: Inputs, format: ImageFormat) -> NDArray[Any]:
 
 
 def write_fp16(path: Path, inputs: NDArray[Any]) -> dict[str, Any]:
+    expected = _features(model := _folded(path), inputs)
     with _quiet():
-        open_session(graph := _whole(path))  # Which says if ONNX Runtime is missing.
         from onnxruntime.transformers.float16 import convert_float_to_float16
         from onnxruntime.transformers.onnx_model import OnnxModel
 
-        model = onnx.load_from_string(graph)
         half = OnnxModel(convert_float_to_float16(model, keep_io_types=True))
         half.topological_sort()
-    return _finish(half.model, path, "fp16", inputs)
+    cosines = similarities(expected, _features(half.model, inputs))
+    return _write(half.model, path, "fp16", cosines)
 
 
 def write_int8(path: Path, inputs: NDArray[Any]) -> dict[str, Any]:
     """Three quarters of `inputs` set the ranges, and the rest judge the result."""
     judging, calibrating = np.split(inputs, [max(len(inputs) // 4, 1)])
-    session = open_session(graph := _whole(path))
-    (declared,), out = session.get_inputs(), path.with_suffix(".int8.onnx")
-    size = declared.shape[0] if isinstance(declared.shape[0], int) else _BATCH
-    count = -(-len(calibrating) // size)
-    batches = iter(np.resize(calibrating, (count, size, *inputs.shape[1:])))
-    with _quiet():
-        from onnxruntime import quantization
+    model, tries = _folded(path), []
+    expected = _features(model, judging)
+    for spared in (0, _FIRST_STAGE):
+        small = _quantized(model, calibrating, spared)
+        tries.append((small, similarities(expected, _features(small, judging))))
+        if tries[-1][1].mean() >= _POOR:
+            break
+    small, cosines = max(tries, key=lambda each: float(each[1].mean()))
+    return _write(small, path, "int8", cosines)
 
-        class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-            def get_next(self) -> dict[str, Any] | None:
-                return next(({declared.name: batch} for batch in batches), None)
 
-        model = onnx.load_from_string(graph)
+def _quantized(model: Any, inputs: NDArray[Any], spared: int) -> Any:
+    """With the first `spared` layers that have learned weights left in float32."""
+    from onnxruntime import quantization
+
+    (declared,) = model.graph.input
+    size = declared.type.tensor_type.shape.dim[0].dim_value or _BATCH
+    batches = iter(
+        np.resize(inputs, (-(-len(inputs) // size), size, *inputs.shape[1:]))
+    )
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Any] | None:
+            return next(({declared.name: batch} for batch in batches), None)
+
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    layers = []
+    for node in model.graph.node:
+        if node.op_type in _LINEAR and node.input[1] in constants:
+            weights, *bias = (constants[x] for x in node.input[1:] if x in constants)
+            # Not those that order the colours, or score a center that never started.
+            huge = any(onnx.numpy_helper.to_array(b).min() < -1e30 for b in bias)
+            if math.prod(weights.dims) > 9 and not huge:
+                layers.append(node.name)
+    with _quiet(), tempfile.TemporaryDirectory() as folder:
         quantization.quantize_static(
-            model,
-            out,
+            deepcopy(model),
+            out := Path(folder, "model.onnx"),
             Reader(),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
-            nodes_to_exclude=[
-                node.name
-                for node in model.graph.node
-                if node.name.startswith((f"{INPUT_SCOPE}/", f"{OUTPUT_SCOPE}/"))
-            ],
+            op_types_to_quantize=list(_LINEAR),
+            nodes_to_quantize=layers[min(spared, len(layers) // 2) :],
+            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
         )
-    return _finish(onnx.load(out), path, "int8", judging)
+        return onnx.load(out)
 
 
-def _whole(path: Path) -> bytes:
+def _folded(path: Path) -> Any:
+    """The model with each BatchNorm folded into its convolution, and nodes named."""
     if path.with_name(f"{path.name}.data").exists():
         raise Error("--int8 and --fp16 take models of up to 1.5 GB")
-    return path.read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        onnxruntime = runtime()
+        options = onnxruntime.SessionOptions()
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_BASIC
+        )  # Standard operators.
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        options.log_severity_level = 3
+        onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        model = onnx.load(options.optimized_model_filepath)
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{index}"
+    return model
 
 
-def _finish(model: Any, path: Path, kind: str, inputs: NDArray[Any]) -> dict[str, Any]:
-    """Write `model` beside `path`, and compare the two."""
-    # The thresholds were calibrated on other features.
+def _features(model: Any, inputs: NDArray[Any]) -> NDArray[np.float32]:
+    session = open_session(model.SerializeToString())
+    parts = np.array_split(inputs, -(-len(inputs) // _BATCH))
+    found = np.vstack([run_session(session, part)["feature"] for part in parts])
+    if not np.isfinite(found).all():
+        raise Error("this net's values overflow; leave out --fp16 and --int8")
+    return found
+
+
+def _write(model: Any, path: Path, kind: str, cosines: NDArray[Any]) -> dict[str, Any]:
+    """Write `model` beside `path`, without thresholds, which were for other features."""
     carried = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     carried = {k: v for k, v in carried.items() if k not in ("far", "tar")}
-    onnx.helper.set_model_props(
-        model, carried | dict.fromkeys(("threshold", "unknown"), "null")
+    carried |= dict.fromkeys(("threshold", "unknown"), "null")
+    onnx.helper.set_model_props(model, carried)
+    size = (out := path.with_suffix(f".{kind}.onnx")).write_bytes(
+        model.SerializeToString()
     )
-    (out := path.with_suffix(f".{kind}.onnx")).write_bytes(model.SerializeToString())
-    features = []
-    for file in (path, out):
-        session = open_session(file.read_bytes())
-        parts = np.array_split(inputs, -(-len(inputs) // _BATCH))
-        features.append(np.vstack([run_session(session, x)["feature"] for x in parts]))
-    if not np.isfinite(features).all():
-        raise Error(f"this net's values overflow in {kind}; leave out --{kind}")
-    cosines, size = similarities(*features), out.stat().st_size
     log.log(
         logging.WARNING if cosines.mean() < _POOR else logging.INFO,
         "%s: %.1f MB, %.0f%% of %s; cosine to its features %.4f on average, and "

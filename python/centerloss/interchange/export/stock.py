@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from caffe.proto.caffe_pb2 import LayerParameter as Layer
-from centerloss.nets.frozen import is_graph
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -27,7 +26,7 @@ def stock_layers(layer: Any, shapes: Shapes) -> Iterator[Any]:
         yield from _pooling(layer)
     elif layer.type == "Normalize":
         yield from _normalize(layer, shapes.get(layer.bottom[0]))
-    elif layer.type in _NEWER or is_graph(layer):
+    elif layer.type in _NEWER:
         raise NotStock(layer)
     else:
         yield layer
