@@ -11,8 +11,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 from samples import TINY, pattern, run_cli
+from torch_nets import Apply, made, to_onnx, unit
 
 import caffe
 import centerloss
@@ -209,3 +211,21 @@ def test_smaller_copies(wide, data, photos, tmp_path, input):
         assert np.abs(found - expected).max() > 1e-4  # It is what will ship that runs.
         assert model.classes == wide.classes
         assert best(model, images) == best(wide, images)
+
+
+def test_int8_keeps_activations_that_it_would_ruin(data, tmp_path, caplog):
+    """One channel of a map is vastly larger than the others, as in transformers."""
+
+    def build():
+        spike = torch.tensor([1e3] + [0] * 7).reshape(8, 1, 1)
+        parts = unit(3, 8, 3), Apply(lambda x: x + spike), unit(8, 8, groups=8)
+        return torch.nn.Sequential(*parts, Apply(lambda x: x[:, 1:].flatten(1)))
+
+    path = to_onnx(made(build), tmp_path / "net.onnx")
+    model = import_onnx(path, tmp_path / "run", mean=128, scale=0.02, rgb=True)
+    images = np.stack([pattern(kind, 0) for kind in range(16)])
+    with caplog.at_level("INFO", "centerloss"):
+        model.export(tmp_path / "out", int8=images)
+    assert "only the weights are in int8" in caplog.text
+    small = import_onnx(tmp_path / "out/model.int8.onnx", tmp_path / "small")
+    assert similarities(small.embed(images), model.embed(images)).min() > 0.99

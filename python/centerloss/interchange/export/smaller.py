@@ -22,7 +22,7 @@ from centerloss.nets.frozen import open_session, run_session, runtime
 from centerloss.report import log
 
 _IMAGES, _BATCH = 256, 8
-_POOR = 0.98  # A mean cosine to the float32 features.
+_POOR, _USELESS = 0.98, 0.9  # Mean cosines to the float32 features.
 _LINEAR = ("Conv", "Gemm", "MatMul")
 # Most of what a MobileNetV3 loses to int8 is lost in this many first convolutions.
 _FIRST_STAGE = 5
@@ -62,11 +62,37 @@ def write_int8(path: Path, inputs: NDArray[Any]) -> dict[str, Any]:
         if tries[-1][1].mean() >= _POOR:
             break
     small, cosines = max(tries, key=lambda each: float(each[1].mean()))
+    if cosines.mean() < _USELESS:  # As with a transformer, whose activations spike.
+        log.info("only the weights are in int8, so the file is smaller but no faster")
+        _drop_rounding(small := _quantized(model, calibrating, 0, keep_relu=True))
+        cosines = similarities(expected, _features(small, judging))
+    if cosines.mean() < _USELESS:
+        raise Error(
+            f"in int8 this net's features keep a cosine of only {cosines.mean():.2f}; "
+            "use --fp16"
+        )
     return _write(small, path, "int8", cosines)
 
 
-def _quantized(model: Any, inputs: NDArray[Any], spared: int) -> Any:
-    """With the first `spared` layers that have learned weights left in float32."""
+def _drop_rounding(model: Any) -> None:
+    """Undo each activation's pair of QuantizeLinear and DequantizeLinear."""
+    nodes = model.graph.node
+    rounded = {x.output[0]: x.input[0] for x in nodes if x.op_type == "QuantizeLinear"}
+    for node in list(nodes):
+        if node.op_type == "QuantizeLinear":
+            nodes.remove(node)
+        elif node.op_type == "DequantizeLinear" and node.input[0] in rounded:
+            plain = [rounded[node.input[0]]], list(node.output)
+            node.CopyFrom(onnx.helper.make_node("Identity", *plain))
+
+
+def _quantized(
+    model: Any, inputs: NDArray[Any], spared: int, keep_relu: bool = False
+) -> Any:
+    """With the first `spared` layers that have learned weights left in float32.
+
+    Rounding to a range does a ReLU's work, so that is dropped unless `keep_relu`.
+    """
     from onnxruntime import quantization
 
     (declared,) = model.graph.input
@@ -97,7 +123,10 @@ def _quantized(model: Any, inputs: NDArray[Any], spared: int) -> Any:
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=list(_LINEAR),
             nodes_to_quantize=layers[min(spared, len(layers) // 2) :],
-            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+            extra_options={
+                "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
+                "QDQKeepRemovableActivations": keep_relu,
+            },
         )
         return onnx.load(out)
 
@@ -132,7 +161,7 @@ def _features(model: Any, inputs: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def _write(model: Any, path: Path, kind: str, cosines: NDArray[Any]) -> dict[str, Any]:
-    """Write `model` beside `path`, without thresholds, which were for other features."""
+    """Write `model` beside `path`, but not the thresholds of its float32 features."""
     carried = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     carried = {k: v for k, v in carried.items() if k not in ("far", "tar")}
     carried |= dict.fromkeys(("threshold", "unknown"), "null")
