@@ -33,6 +33,7 @@ struct DropoutMask {
   }
 };
 
+/// A span with no `from` is set to zero.
 template <typename T>
 void CopyOnGpu(const std::vector<Span<T>>& spans);
 

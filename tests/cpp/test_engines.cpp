@@ -208,7 +208,6 @@ TYPED_TEST(EngineTest, InnerProduct) {
 }
 
 TYPED_TEST(EngineTest, Softmax) {
-  if (TypeParam::kMode == Caffe::GPU) GTEST_SKIP() << "a CPU engine only";
   this->input_mean_ = 200;  // Overflows unless the largest is subtracted.
   this->tolerance_ = 1e-6;
   for (int trial = 0; trial < 12; ++trial) {

@@ -39,8 +39,12 @@ class ObjectiveGradients : public DeviceTest<Device> {
     for (int i = 0; i < tops; ++i) top.push_back(&outputs[i]);
     GradientChecker<Dtype> checker(kDouble ? 1e-5 : 2e-3,
                                    kDouble ? 1e-7 : 2e-3);
-    checker.CheckGradientExhaustive(
-        LayerRegistry<Dtype>::CreateLayer(param).get(), bottom, top, 0);
+    const auto layer = LayerRegistry<Dtype>::CreateLayer(param);
+    checker.CheckGradientExhaustive(layer.get(), bottom, top, 0);
+    // On a GPU, the softmax loss's last Forward has cleared the gradient.
+    vector<bool> wanted(bottom.size());
+    wanted[0] = true;
+    layer->Backward(top, wanted, bottom);
     EXPECT_GT(x.asum_diff(), 0);
   }
 };

@@ -18,6 +18,14 @@ struct Case {
 class CenterLossKernels : public KernelTest,
                           public testing::WithParamInterface<Case> {};
 
+Totals Download(PartialTotals found) {
+  std::vector<Totals> parts(found.count);
+  cuda::Check(cudaMemcpy(parts.data(), found.parts,
+                         parts.size() * sizeof(Totals),
+                         cudaMemcpyDeviceToHost));
+  return found.Sum(parts.data());
+}
+
 /// The totals and gradient of each pass, then the centers after one commit.
 template <typename Pass, typename Commit>
 Pinned<double> Step(const Case& c, Pass pass, Commit commit) {
@@ -31,7 +39,7 @@ Pinned<double> Step(const Case& c, Pass pass, Commit commit) {
     Pinned<double> gradient(x.size(), NAN);
     std::generate(x.begin(), x.end(), normal);
     for (double& label : y) label = random() % 8 ? random() % c.classes : -1.0;
-    std::vector<double> w(y.size());
+    Pinned<double> w(y.size());
     for (double& weight : w) weight = std::max(0.0, normal());
     const Totals totals =
         pass(Batch<double>{x.data(), y.data(), c.outer, c.dim, c.inner,
@@ -63,14 +71,21 @@ TEST_P(CenterLossKernels, MatchTheCpuInEitherThreadOrder) {
       },
       [&](double* centers) { cpu.Commit(&stage, centers); });
 
-  const auto on_gpu = [&] {
+  const auto on_gpu = [&](bool at_once) {
     Gpu<double> gpu(rule);
     stage.Clear();
     return Step(
         c,
         [&](const Batch<double>& batch, const double* centers,
             double* gradient) {
-          const Totals totals = gpu.Forward(batch, centers);
+          if (at_once) {
+            if (gpu.has_stage()) gpu.MoveStage(&stage);
+            const auto found =
+                gpu.ForwardAndBackward(batch, centers, 0.3, gradient, true);
+            gpu.KeepStage(batch);
+            return Download(found);
+          }
+          const Totals totals = Download(gpu.Forward(batch, centers));
           if (gpu.has_stage()) gpu.MoveStage(&stage);
           gpu.Backward(batch, centers, 0.3, gradient, true);
           return totals;
@@ -81,13 +96,15 @@ TEST_P(CenterLossKernels, MatchTheCpuInEitherThreadOrder) {
           gpu.Commit(stage, centers);
         });
   };
-  std::vector<Pinned<double>> runs;
-  InEitherThreadOrder([&] { runs.push_back(on_gpu()); });
-  const auto& found = runs[0];
-  for (size_t i = 0; i < found.size(); ++i) {
-    ASSERT_NEAR(found[i], expected[i], 1e-9) << i;
+  for (const bool at_once : {false, true}) {
+    std::vector<Pinned<double>> runs;
+    InEitherThreadOrder([&] { runs.push_back(on_gpu(at_once)); });
+    const auto& found = runs[0];
+    for (size_t i = 0; i < found.size(); ++i) {
+      ASSERT_NEAR(found[i], expected[i], 1e-9) << i;
+    }
+    EXPECT_TRUE(found == runs[1]);
   }
-  EXPECT_TRUE(found == runs[1]);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -106,7 +123,7 @@ TEST_F(KernelTest, CenterLossFindsBadLabelsAndDivergence) {
   const Pinned<float> centers{0, 0}, x{1, 1, 1, 1, INFINITY};
   const Pinned<float> y{-1, 2, 0.5, NAN, 1};
   const Totals totals =
-      gpu.Forward({x.data(), y.data(), 5, 1, 1}, centers.data());
+      Download(gpu.Forward({x.data(), y.data(), 5, 1, 1}, centers.data()));
   EXPECT_EQ(totals.bad, 4);
   EXPECT_FALSE(std::isfinite(totals.twice_loss));
 }

@@ -12,8 +12,8 @@ namespace {
 class SpanKernels : public KernelTest {
  protected:
   void SetUp() override {
-    for (int i = 0; i < 131; ++i) {
-      from.emplace_back(i == 129 ? 2500 : i);
+    for (int i = 0; i < 171; ++i) {
+      from.emplace_back(i == 129 ? 9500 : i);
       std::iota(from[i].begin(), from[i].end(), i);
       to.emplace_back(from[i].size());
       spans.push_back({from[i].data(), to[i].data(), int(to[i].size())});

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "caffe/blob.hpp"
@@ -37,7 +38,7 @@ namespace caffe {
  * Tops: L and, optionally, the sum of p_i.
  * Blob: the centers, (num_output, D). The solver never touches them.
  *
- * Forward changes nothing. Backward overwrites the features' diff and, in the
+ * Forward moves no center. Backward overwrites the features' diff and, in the
  * TRAIN phase, stages n_j and the sums. The centers move when the net commits
  * the stage (see LayerState).
  */
@@ -84,6 +85,10 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
   void CheckCenters() const;
   void CheckWeights(const Blob<Dtype>& weights,
                     const Blob<Dtype>& labels) const;
+  void CheckBatch(const kernels::Totals& totals,
+                  const vector<Blob<Dtype>*>& bottom) const;
+  void WriteTops(const kernels::Totals& totals,
+                 const vector<Blob<Dtype>*>& top) const;
   /// Refuses a bad batch, or writes the tops.
   void FinishForward(const kernels::Totals& totals,
                      const vector<Blob<Dtype>*>& bottom,
@@ -108,6 +113,16 @@ class CenterLossLayer : public LossLayer<Dtype>, private LayerState {
   std::optional<kernels::Stage<Dtype>> stage_;
   std::optional<kernels::Cpu<Dtype>> cpu_;
   std::shared_ptr<kernels::Gpu<Dtype>> gpu_;
+
+  /// All that a backward pass depends on: its scale, and how often the
+  /// features, their gradient and the centers have been written.
+  using BackwardInputs = std::tuple<Dtype, size_t, size_t, size_t>;
+  BackwardInputs InputsOfBackward(const Blob<Dtype>& features,
+                                  const Blob<Dtype>& loss) const;
+  /// Whether the last Backward_gpu wrote a gradient, as the next likely will.
+  bool propagated_ = false;
+  /// Set if Forward_gpu has done the backward pass's work too.
+  std::optional<BackwardInputs> done_early_;
 };
 
 }  // namespace caffe

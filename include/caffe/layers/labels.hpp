@@ -6,9 +6,10 @@
 namespace caffe {
 
 /// Throws for the first label that is neither a class nor the ignored one.
+/// Returns how many are classes.
 template <typename Dtype>
-void CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
-                 int ignore_label);
+int CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
+                int ignore_label);
 
 /// The same for the rows that an Embed layer looks up.
 template <typename Dtype>

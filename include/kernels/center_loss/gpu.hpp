@@ -8,9 +8,25 @@
 
 namespace kernels {
 
+/// Up to so many rows, a quadratic sort's one launch beats a radix sort's
+/// several, and the features stay in the cache between the two passes.
+constexpr int kSmallBatch = 4096;
+
+/// What Forward finds, in parts that are still on the device.
+struct PartialTotals {
+  const Totals* parts;
+  int count;
+
+  Totals Sum(const Totals* host_copy) const {
+    Totals totals{};
+    for (int i = 0; i < count; ++i) totals.Add(host_copy[i]);
+    return totals;
+  }
+};
+
 /**
- * The CUDA kernels; all pointers are on the device. A step is four launches at
- * batch sizes, and one wait: for the totals, which carry the label check.
+ * The CUDA kernels; all pointers are on the device. A step is four kernels at
+ * batch sizes.
  *
  * The device holds the stage of one Backward. Several (iter_size, replicas)
  * are summed in a host Stage.
@@ -21,10 +37,20 @@ class Gpu {
   explicit Gpu(const Rule<T>& rule);
   ~Gpu();
 
-  Totals Forward(const Batch<T>& batch, const T* centers);
+  PartialTotals Forward(const Batch<T>& batch, const T* centers);
   /// As Cpu::Backward. The device's stage must be empty.
   void Backward(const Batch<T>& batch, const T* centers, T scale, T* gradient,
                 bool stage);
+
+  /// Both at once, which reads the features and the centers only once. The
+  /// stage must be empty, and stays so until KeepStage. Backward may follow
+  /// instead.
+  PartialTotals ForwardAndBackward(const Batch<T>& batch, const T* centers,
+                                   T scale, T* gradient, bool stage);
+  void KeepStage(const Batch<T>& batch) {
+    staged_rows_ = batch.rows();
+    staged_dim_ = batch.dim;
+  }
 
   bool has_stage() const { return staged_rows_ > 0; }
   void ClearStage() { staged_rows_ = 0; }

@@ -127,7 +127,8 @@ void BatchLayer<Dtype>::Forward_cpu(const vector<Blob<Dtype>*>&,
   }
   const Dtype* from = static_cast<const Dtype*>(loader_->Get(CurrentDraw()));
   for (Blob<Dtype>* blob : top) {
-    if (Caffe::mode() == Caffe::CPU) {
+    // Labels stay on the host too, where the losses check them with no wait.
+    if (Caffe::mode() == Caffe::CPU || blob != top[0]) {
       std::copy_n(from, blob->count(), blob->mutable_cpu_data());
     } else {
 #ifndef CPU_ONLY

@@ -130,9 +130,8 @@ Dtype CenterLossLayer<Dtype>::Normalizer(int valid_rows) const {
 }
 
 template <typename Dtype>
-void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
-                                           const vector<Blob<Dtype>*>& bottom,
-                                           const vector<Blob<Dtype>*>& top) {
+void CenterLossLayer<Dtype>::CheckBatch(
+    const kernels::Totals& totals, const vector<Blob<Dtype>*>& bottom) const {
   if (totals.bad) {
     CheckLabels(*bottom[1], settings_.classes, rule_.labels.has_ignored,
                 rule_.labels.ignored);
@@ -142,9 +141,22 @@ void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
     throw Diverged("The distance from a feature to its center is " +
                    std::to_string(std::abs(totals.twice_loss)));
   }
-  normalizer_ = Normalizer(totals.valid);
+}
+
+template <typename Dtype>
+void CenterLossLayer<Dtype>::WriteTops(const kernels::Totals& totals,
+                                       const vector<Blob<Dtype>*>& top) const {
   top[0]->mutable_cpu_data()[0] = totals.twice_loss / (2 * normalizer_);
   if (top.size() > 1) top[1]->mutable_cpu_data()[0] = totals.pull;
+}
+
+template <typename Dtype>
+void CenterLossLayer<Dtype>::FinishForward(const kernels::Totals& totals,
+                                           const vector<Blob<Dtype>*>& bottom,
+                                           const vector<Blob<Dtype>*>& top) {
+  CheckBatch(totals, bottom);
+  normalizer_ = Normalizer(totals.valid);
+  WriteTops(totals, top);
   forward_mode_ = Caffe::mode();
 }
 

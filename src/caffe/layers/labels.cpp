@@ -21,18 +21,22 @@ static const char* LabelRemedy(Dtype label, int classes) {
 }
 
 template <typename Dtype>
-void CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
-                 int ignore_label) {
+int CheckLabels(const Blob<Dtype>& labels, int classes, bool has_ignore_label,
+                int ignore_label) {
   const kernels::LabelSet set{classes, has_ignore_label,
                               has_ignore_label ? ignore_label : 0};
-  if (labels.count() == 0) return;
+  if (labels.count() == 0) return 0;
   const Dtype* values = labels.cpu_data();
+  int valid = 0;
   for (int row = 0; row < labels.count(); ++row) {
-    REFUSE_IF(set.ClassOf(values[row]) == kernels::kBadLabel)
+    const int label = set.ClassOf(values[row]);
+    valid += label >= 0;
+    REFUSE_IF(label == kernels::kBadLabel)
         << "Row " << row << " has label " << std::setprecision(9) << values[row]
         << ", but the " << classes << " classes are 0 to " << classes - 1
         << ". " << LabelRemedy(values[row], classes);
   }
+  return valid;
 }
 
 template <typename Dtype>
@@ -49,7 +53,7 @@ void CheckIndices(const Blob<Dtype>& indices, int rows) {
 
 template void CheckIndices(const Blob<float>&, int);
 template void CheckIndices(const Blob<double>&, int);
-template void CheckLabels(const Blob<float>&, int, bool, int);
-template void CheckLabels(const Blob<double>&, int, bool, int);
+template int CheckLabels(const Blob<float>&, int, bool, int);
+template int CheckLabels(const Blob<double>&, int, bool, int);
 
 }  // namespace caffe

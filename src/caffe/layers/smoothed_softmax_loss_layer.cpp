@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "caffe/system/late_results.hpp"
 #include "kernels/target_kernels.hpp"
 
 namespace caffe {
@@ -35,8 +36,13 @@ void SmoothedSoftmaxLossLayer<Dtype>::Forward_cpu(
   });
   weight_ = this->layer_param_.softmax_param().label_smoothing() /
             this->get_normalizer(this->normalization_, valid);
-  top[0]->mutable_cpu_data()[0] +=
-      weight_ * std::accumulate(leads_.host(), leads_.host() + size, 0.0);
+  LateResults::Read(
+      this->step(), leads_.data(), size,
+      [size, weight = weight_, loss = top[0]](const Dtype* leads) {
+        loss->mutable_cpu_data()[0] +=
+            weight * std::accumulate(leads, leads + size, 0.0);
+      },
+      {top[0]->data().get()});
 }
 
 template <typename Dtype>

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cmath>
 
+#include "caffe/layers/rows.hpp"
+#include "caffe/system/late_results.hpp"
 #include "kernels/compiler.hpp"
 #include "kernels/parallel.hpp"
 #include "kernels/step_kernels.hpp"
@@ -18,28 +20,13 @@ KERNELS_SIMD_CLONES int CountUnbounded(const T* values, int count) {
   return unbounded;
 }
 
-/// The index of the last span with a value that is not bounded, or -1. The last
-/// is nearest to the cause, because gradients flow backwards.
 template <typename T>
-int LastUnbounded(const vector<kernels::Span<T>>& spans, Blob<int>* flags) {
-  int index = spans.size();
-  if (Caffe::mode() == Caffe::CPU) {
-    while (index--) {
-      std::atomic<bool> unbounded = false;
-      kernels::ForEachPiece(spans[index].count, [&](int64_t start, int size) {
-        if (CountUnbounded(spans[index].from + start, size)) unbounded = true;
-      });
-      if (unbounded) break;
-    }
-    return index;
-  }
-  if (spans.empty()) return -1;
-  flags->Reshape({index});
-#ifndef CPU_ONLY
-  kernels::FindUnboundedOnGpu(spans, flags->mutable_gpu_data());
-#endif
-  while (index-- && !flags->cpu_data()[index]) continue;
-  return index;
+bool HasUnbounded(const kernels::Span<T>& span) {
+  std::atomic<bool> unbounded = false;
+  kernels::ForEachPiece(span.count, [&](int64_t start, int size) {
+    if (CountUnbounded(span.from + start, size)) unbounded = true;
+  });
+  return unbounded;
 }
 
 template <typename Dtype>
@@ -55,29 +42,46 @@ string OwnerOf(const Net<Dtype>& net, const Blob<Dtype>* wanted) {
 }  // namespace
 
 template <typename Dtype>
-void CheckNotDiverged(Net<Dtype>& net, Blob<int>* flags) {
-  const bool cpu = Caffe::mode() == Caffe::CPU;
-  vector<Blob<Dtype>*> blobs = net.statistics().blobs();
-  const int statistics = blobs.size();
+void DivergenceCheck<Dtype>::Start(Net<Dtype>& net) {
   vector<kernels::Span<Dtype>> spans;
-  for (const Blob<Dtype>* blob : blobs) {
-    spans.push_back(
-        {cpu ? blob->cpu_data() : blob->gpu_data(), nullptr, blob->count()});
+  for (const Blob<Dtype>* blob : net.statistics().blobs()) {
+    spans.push_back({rows::Data(blob), nullptr, blob->count()});
   }
-  for (Blob<Dtype>* blob : net.learnable_params()) {
-    blobs.push_back(blob);
-    spans.push_back(
-        {cpu ? blob->cpu_diff() : blob->gpu_diff(), nullptr, blob->count()});
+  for (const Blob<Dtype>* blob : net.learnable_params()) {
+    spans.push_back({rows::Diff(blob), nullptr, blob->count()});
   }
-  const int unbounded = LastUnbounded(spans, flags);
-  if (unbounded < 0) return;
-  throw Diverged(string(unbounded < statistics ? "A statistic" : "A gradient") +
-                 " of layer '" + OwnerOf(net, blobs[unbounded]) +
+  // The last is nearest to the cause, because gradients flow backwards.
+  int& last = last_unbounded_ = int(spans.size()) - 1;
+  if (!rows::OnGpu() || spans.empty()) {
+    while (last >= 0 && !HasUnbounded(spans[last])) --last;
+  } else {
+#ifndef CPU_ONLY
+    flags_.Reshape({last + 1});
+    kernels::FindUnboundedOnGpu(spans, flags_.mutable_gpu_data());
+    LateResults::Read(net.step(), flags_.gpu_data(), spans.size(),
+                      [&last](const int* flags) {
+                        while (last >= 0 && !flags[last]) --last;
+                      });
+#endif
+  }
+  started_ = true;
+}
+
+template <typename Dtype>
+void DivergenceCheck<Dtype>::Finish(Net<Dtype>& net) {
+  if (!started_) Start(net);
+  started_ = false;
+  if (last_unbounded_ < 0) return;
+  const vector<Blob<Dtype>*>& statistics = net.statistics().blobs();
+  const int gradient = last_unbounded_ - int(statistics.size());
+  const Blob<Dtype>* blob = gradient < 0 ? statistics[last_unbounded_]
+                                         : net.learnable_params()[gradient];
+  throw Diverged(string(gradient < 0 ? "A statistic" : "A gradient") +
+                 " of layer '" + OwnerOf(net, blob) +
                  "' is NaN or huge at iteration " +
                  std::to_string(net.step().iteration));
 }
 
-template void CheckNotDiverged(Net<float>&, Blob<int>*);
-template void CheckNotDiverged(Net<double>&, Blob<int>*);
+INSTANTIATE_CLASS(DivergenceCheck);
 
 }  // namespace caffe

@@ -9,6 +9,7 @@
 #include "caffe/solver/divergence.hpp"
 #include "caffe/solver/replicas.hpp"
 #include "caffe/solver/settings.hpp"
+#include "caffe/system/late_results.hpp"
 #include "caffe/system/threads.hpp"
 
 namespace caffe {
@@ -26,16 +27,24 @@ bool TrainingStep<Dtype>::Run(const std::function<void(Dtype)>& report) {
 
   // The passes add up the gradients, and CenterLoss stages its centers' step.
   const int passes = solver_.param().iter_size();
-  Dtype loss = 0;
+  double total = 0;
+  LateResults late(net.step());
+  late.loss = &total;
   for (int pass = 0; pass < passes; ++pass) {
     if (pass > 0 && AskedToStop(pass)) return false;
-    loss += net.ForwardBackward();
+    const Dtype known_at_once = net.ForwardBackward();
+    total += known_at_once;
   }
-  loss /= passes;
-  report(loss);
+  late.loss = nullptr;  // A callback's own passes are no part of it.
 
   // Here the ranks, if there are several, average gradients and merge stages.
   for (auto* callback : solver_.callbacks()) callback->on_gradients_ready();
+
+  // On a GPU, this is where the host waits.
+  if (LateResults::PutsOff(net.step())) solver_.divergence_.Start(net);
+  late.Finish();
+  const Dtype loss = total / passes;
+  report(loss);
   if (!std::isfinite(loss)) {
     throw Diverged("The loss is " + std::to_string(std::abs(loss)) +
                    " at iteration " + std::to_string(solver_.iter()));
@@ -57,7 +66,7 @@ void TrainingStep<Dtype>::Commit(SGDSolver<Dtype>& solver, Dtype rate) {
   // First everything that can throw.
   std::function<void()> update_weights;
   try {
-    CheckNotDiverged(net, &solver.diverged_);
+    solver.divergence_.Finish(net);
     solver.ClipGradients();
     for (LayerState* state : net.states()) state->Check();
     update_weights = PrepareUpdate(solver, rate);
@@ -74,6 +83,7 @@ void TrainingStep<Dtype>::Commit(SGDSolver<Dtype>& solver, Dtype rate) {
 
 template <typename Dtype>
 TrainingStep<Dtype>::~TrainingStep() {
+  solver_.divergence_.Cancel();
   const std::lock_guard lock(solver_.commit_mutex_);
   try {
     for (LayerState* state : solver_.net()->states()) state->Clear();

@@ -13,8 +13,6 @@ namespace kernels {
 namespace {
 
 constexpr int kMaxBlocks = 1024;
-// Up to here the quadratic sort's one launch beats the radix sort's several.
-constexpr int kSmallBatch = 4096;
 
 using cuda::Check;
 using cuda::Launch;
@@ -80,11 +78,6 @@ void LaunchTranspose(const T* from, int outer, int height, int width, T* to) {
 
 template <typename T>
 struct Gpu<T>::Buffers {
-  Buffers() {
-    Check(cudaMallocHost(&block_totals, kMaxBlocks * sizeof(Totals)));
-  }
-  ~Buffers() { cudaFreeHost(block_totals); }
-
   Sorted SortedRows(int rows) const {
     // Short chunks give a small batch enough blocks to fill the card.
     return {sorted_keys.data(), sorted_rows.data(), rows,
@@ -110,8 +103,39 @@ struct Gpu<T>::Buffers {
     sort(sort_scratch.Fit(bytes));
   }
 
-  // Pinned memory, which the kernel writes directly: no copy is launched.
-  Totals* block_totals = nullptr;
+  /// Sizes the arrays that both passes need. Forward `transposes` the features.
+  Inputs<T> InputsOf(const Batch<T>& batch, const T* centers,
+                     const Rule<T>& rule, bool transposes) {
+    const int rows = batch.rows();
+    const T* features = batch.features;
+    if (batch.inner > 1) {
+      T* by_rows = row_features.Fit(size_t(rows) * batch.dim);
+      if (transposes)
+        LaunchTranspose(features, batch.outer, batch.dim, batch.inner, by_rows);
+      features = by_rows;
+    }
+    keys.Fit(rows);
+    indices.Fit(rows);
+    weights.Fit(rows);
+    return {features, batch.labels, batch.weights, centers,
+            rows,     batch.dim,    rule};
+  }
+
+  /// Calls write(outputs), and puts the gradient in the features' layout.
+  template <typename Write>
+  void WriteOutputs(const Batch<T>& batch, T scale, T* gradient, bool stage,
+                    Write write) {
+    const size_t values = size_t(batch.rows()) * batch.dim;
+    T* by_rows =
+        gradient && batch.inner > 1 ? row_gradient.Fit(values) : gradient;
+    write(Outputs<T>{scale, by_rows, stage ? sums.Fit(values) : nullptr,
+                     run_counts.Fit(batch.rows())});
+    if (by_rows != gradient) {
+      LaunchTranspose(by_rows, batch.outer, batch.inner, batch.dim, gradient);
+    }
+  }
+
+  DeviceArray<Totals> block_totals;
   DeviceArray<int> keys, indices, sorted_keys, sorted_rows, slots_used;
   DeviceArray<Weights<T>> weights;
   DeviceArray<T> row_features, row_gradient, sums, slot_sums;
@@ -127,55 +151,56 @@ template <typename T>
 Gpu<T>::~Gpu() = default;
 
 template <typename T>
-Totals Gpu<T>::Forward(const Batch<T>& batch, const T* centers) {
+PartialTotals Gpu<T>::Forward(const Batch<T>& batch, const T* centers) {
   Buffers& b = *buffers_;
-  const int rows = batch.rows();
-  const T* features = batch.features;
-  if (batch.inner > 1) {
-    LaunchTranspose(features, batch.outer, batch.dim, batch.inner,
-                    b.row_features.Fit(size_t(rows) * batch.dim));
-    features = b.row_features.data();
-  }
-  const int blocks = BlocksForWarps(rows);
+  const Inputs<T> in = b.InputsOf(batch, centers, rule_, true);
+  const int blocks = BlocksForWarps(in.count);
   const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
     return WeighRows<decltype(policy), T>;
   });
-  Launch(kernel, blocks, kThreads, features, batch.labels, batch.weights, rows,
-         batch.dim, centers, rule_, b.keys.Fit(rows), b.indices.Fit(rows),
-         b.weights.Fit(rows), b.block_totals);
-  Check(cudaStreamSynchronize(nullptr));
-  Totals totals{};
-  for (int i = 0; i < blocks; ++i) totals.Add(b.block_totals[i]);
-  return totals;
+  Launch(kernel, blocks, kThreads, in, b.keys.data(), b.indices.data(),
+         b.weights.data(), b.block_totals.Fit(blocks));
+  return {b.block_totals.data(), blocks};
 }
 
 template <typename T>
 void Gpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
                       T* gradient, bool stage) {
   Buffers& b = *buffers_;
-  const int rows = batch.rows(), dim = batch.dim;
-  const size_t values = size_t(rows) * dim;
-  const bool transposed = batch.inner > 1;
-  T* row_gradient =
-      gradient && transposed ? b.row_gradient.Fit(values) : gradient;
-
-  b.Sort(rows, rule_.labels.classes);
-  const Sorted sorted = b.SortedRows(rows);
-  const int threads = ThreadsForColumns(dim, kThreads);
-  const dim3 blocks(DivideUp(rows, sorted.chunk),
-                    std::min(DivideUp(dim, threads), kMaxBlocks));
+  const Inputs<T> in = b.InputsOf(batch, centers, rule_, false);
+  b.Sort(in.count, rule_.labels.classes);
+  const Sorted sorted = b.SortedRows(in.count);
+  const int threads = ThreadsForColumns(in.dim, kThreads);
+  const dim3 blocks(DivideUp(in.count, sorted.chunk),
+                    std::min(DivideUp(in.dim, threads), kMaxBlocks));
   const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
     return SumResiduals<typename decltype(policy)::Residuals, T>;
   });
-  Launch(kernel, blocks, threads,
-         transposed ? b.row_features.data() : batch.features, dim, centers,
-         rule_.labels.classes, sorted, b.weights.data(), scale, row_gradient,
-         stage ? b.sums.Fit(values) : nullptr, b.run_counts.Fit(rows));
-  if (row_gradient != gradient) {
-    LaunchTranspose(row_gradient, batch.outer, batch.inner, dim, gradient);
-  }
-  staged_rows_ = stage ? rows : 0;
-  staged_dim_ = dim;
+  b.WriteOutputs(batch, scale, gradient, stage, [&](const Outputs<T>& out) {
+    Launch(kernel, blocks, threads, in, sorted, b.weights.data(), out);
+  });
+  if (stage) KeepStage(batch);
+}
+
+template <typename T>
+PartialTotals Gpu<T>::ForwardAndBackward(const Batch<T>& batch,
+                                         const T* centers, T scale, T* gradient,
+                                         bool stage) {
+  Buffers& b = *buffers_;
+  const Inputs<T> in = b.InputsOf(batch, centers, rule_, true);
+  Launch(KeyRows<T>, DivideUp(in.count, kThreads), kThreads, in, b.keys.data(),
+         b.indices.data());
+  b.Sort(in.count, rule_.labels.classes);
+  const Sorted sorted = b.SortedRows(in.count);
+  const int blocks = std::min(DivideUp(in.count, sorted.chunk), 2 * kMaxBlocks);
+  const auto kernel = WithPolicy(rule_.distance, [](auto policy) {
+    return WeighAndSumResiduals<decltype(policy), T>;
+  });
+  b.WriteOutputs(batch, scale, gradient, stage, [&](const Outputs<T>& out) {
+    Launch(kernel, blocks, kThreads, in, sorted, b.weights.data(), out,
+           b.block_totals.Fit(blocks));
+  });
+  return {b.block_totals.data(), blocks};
 }
 
 template <typename T>

@@ -69,44 +69,54 @@ __global__ void Transpose(const T* __restrict__ from, int outer, int height,
   }
 }
 
-/// A warp for each row: checks its label, and finds its sort key and weights.
-/// Each block leaves its totals for the host to add.
-template <typename Policy, typename T>
-__global__ void WeighRows(const T* __restrict__ features,
-                          const T* __restrict__ labels,
-                          const T* __restrict__ row_weights, int rows, int dim,
-                          const T* __restrict__ centers, Rule<T> rule,
-                          int* __restrict__ keys, int* __restrict__ indices,
-                          Weights<T>* __restrict__ weights,
-                          Totals* __restrict__ block_totals) {
-  Totals totals{};
-  for (int64_t row = WarpIndex(); row < rows; row += WarpCount()) {
+/// A batch with its features row by row, and what it is measured against.
+template <typename T>
+struct Inputs {
+  const T *features, *labels, *weights, *centers;
+  int count, dim;
+  Rule<T> rule;
+
+  /// Ignored and bad rows sort after every class.
+  __device__ int Key(int64_t row) const {
     const int label = rule.labels.ClassOf(labels[row]);
-    Weights<T> weight{0, 0, false};
-    if (label >= 0) {
-      const T* x = features + row * dim;
-      const T* c = centers + int64_t{label} * dim;
-      T sums[Policy::kTerms] = {};
-      bool zero = true;
-#pragma unroll 4
-      for (int d = Lane(); d < dim; d += kWarp) {
-        for (int t = 0; t < Policy::kTerms; ++t) {
-          sums[t] += Policy::Term(t, x[d], c[d]);
-        }
-        zero &= c[d] == 0;
-      }
-      const bool waiting = __all_sync(kAllLanes, zero) && rule.first_batch;
-      for (T& sum : sums) sum = WarpSum(sum);
-      weight = rule.template Weigh<Policy>(
-          sums, row_weights ? row_weights[row] : 1, waiting, &totals);
-    }
-    totals.bad += label == kBadLabel;
-    if (Lane() == 0) {
-      keys[row] = label < 0 ? rule.labels.classes : label;
-      indices[row] = row;
-      weights[row] = weight;
-    }
+    return label < 0 ? rule.labels.classes : label;
   }
+};
+
+/// What Backward writes. `gradient` and `sums` may be null.
+template <typename T>
+struct Outputs {
+  T scale;
+  T *gradient, *sums;
+  double* run_counts;
+};
+
+/// A whole warp checks one row, weighs it, and adds it to the totals.
+template <typename Policy, typename T>
+__device__ Weights<T> WeighRow(const Inputs<T>& in, int64_t row,
+                               Totals* totals) {
+  const int label = in.rule.labels.ClassOf(in.labels[row]);
+  totals->bad += label == kBadLabel;
+  if (label < 0) return {0, 0, false};
+  const T* __restrict__ x = in.features + row * in.dim;
+  const T* __restrict__ c = in.centers + int64_t{label} * in.dim;
+  T sums[Policy::kTerms] = {};
+  bool zero = true;
+#pragma unroll 4
+  for (int d = Lane(); d < in.dim; d += kWarp) {
+    for (int t = 0; t < Policy::kTerms; ++t) {
+      sums[t] += Policy::Term(t, x[d], c[d]);
+    }
+    zero &= c[d] == 0;
+  }
+  const bool waiting = __all_sync(kAllLanes, zero) && in.rule.first_batch;
+  for (T& sum : sums) sum = WarpSum(sum);
+  return in.rule.template Weigh<Policy>(sums, in.weights ? in.weights[row] : 1,
+                                        waiting, totals);
+}
+
+/// Adds up the totals of the block's warps, for the host to add to the others.
+__device__ inline void LeaveTotals(Totals totals, Totals* block_totals) {
   __shared__ Totals warp_totals[kWarps];
   if (Lane() == 0) warp_totals[threadIdx.x / kWarp] = totals;
   __syncthreads();
@@ -114,6 +124,34 @@ __global__ void WeighRows(const T* __restrict__ features,
     for (int warp = 1; warp < kWarps; ++warp) totals.Add(warp_totals[warp]);
     block_totals[blockIdx.x] = totals;
   }
+}
+
+/// A warp for each row: finds its sort key and weights.
+template <typename Policy, typename T>
+__global__ void WeighRows(const Inputs<T> in, int* __restrict__ keys,
+                          int* __restrict__ indices,
+                          Weights<T>* __restrict__ weights,
+                          Totals* __restrict__ block_totals) {
+  Totals totals{};
+  for (int64_t row = WarpIndex(); row < in.count; row += WarpCount()) {
+    const Weights<T> weight = WeighRow<Policy>(in, row, &totals);
+    if (Lane() == 0) {
+      keys[row] = in.Key(row);
+      indices[row] = row;
+      weights[row] = weight;
+    }
+  }
+  LeaveTotals(totals, block_totals);
+}
+
+/// A thread for each row: finds only its sort key.
+template <typename T>
+__global__ void KeyRows(const Inputs<T> in, int* __restrict__ keys,
+                        int* __restrict__ indices) {
+  const unsigned row = blockIdx.x * kThreads + threadIdx.x;
+  if (row >= in.count) return;
+  keys[row] = in.Key(row);
+  indices[row] = row;
 }
 
 /// A stable sort in one launch, for small batches: a row's place is the number
@@ -135,54 +173,115 @@ static __global__ void SortByRank(const int* __restrict__ keys, int rows,
   }
 }
 
-/// A block for each chunk, and a thread for each column: writes the gradient
-/// and the sums of the runs. Either may be null.
-template <typename Policy, typename T>
-__global__ void SumResiduals(const T* __restrict__ features, int dim,
-                             const T* __restrict__ centers, int classes,
-                             Sorted sorted,
-                             const Weights<T>* __restrict__ weights, T scale,
-                             T* __restrict__ gradient, T* __restrict__ sums,
-                             double* __restrict__ run_counts) {
-  __shared__ int keys[kMaxChunk], rows[kMaxChunk];
-  __shared__ Weights<T> weight[kMaxChunk];
-  const int first = blockIdx.x * sorted.chunk;
-  const int count = min(sorted.chunk, sorted.size - first);
-  if (threadIdx.x < count) {
-    keys[threadIdx.x] = sorted.keys[first + threadIdx.x];
-    rows[threadIdx.x] = sorted.rows[first + threadIdx.x];
-    weight[threadIdx.x] = weights[rows[threadIdx.x]];
+/// One chunk of the sorted rows, in a block's shared memory.
+template <typename T>
+struct Chunk {
+  /// Returns its number of rows. They are there after the next barrier.
+  __device__ int Load(Sorted sorted, int first) {
+    const int count = min(sorted.chunk, sorted.size - first);
+    if (threadIdx.x < count) {
+      keys[threadIdx.x] = sorted.keys[first + threadIdx.x];
+      rows[threadIdx.x] = sorted.rows[first + threadIdx.x];
+    }
+    return count;
   }
-  __syncthreads();
-  if (sums && blockIdx.y == 0 && threadIdx.x < count) {
-    // From each row to the end of its run. Only a run's first place is read.
+
+  /// From each row to the end of its run. Only a run's first place is read.
+  __device__ void CountRuns(int count, double* run_counts) const {
+    if (threadIdx.x >= count) return;
     double rest = 0;
     for (int i = threadIdx.x; i < count && keys[i] == keys[threadIdx.x]; ++i) {
-      rest += weight[i].weight;
+      rest += weights[i].weight;
     }
-    run_counts[first + threadIdx.x] = rest;
+    run_counts[threadIdx.x] = rest;
   }
-  for (int d = blockIdx.y * blockDim.x + threadIdx.x; d < dim;
-       d += gridDim.y * blockDim.x) {
-    T sum = 0;
-    int start = 0;
+
+  /// Writes the gradient of rows `begin` to `end`, and adds them to the sums of
+  /// their runs. The chunk starts at place `first`. A thread takes a column.
+  template <typename Policy>
+  __device__ void AddResiduals(const Inputs<T>& in, const Outputs<T>& out,
+                               int first, int begin, int end) const {
+    const T* __restrict__ features = in.features;
+    const T* __restrict__ centers = in.centers;
+    T* __restrict__ gradient = out.gradient;
+    T* __restrict__ sums = out.sums;
+    const int64_t dim = in.dim;
+    const int classes = in.rule.labels.classes;
+    int run = begin;
+    while (run > 0 && keys[run - 1] == keys[begin]) --run;
+    const bool goes_on = sums && run < begin && keys[begin] != classes;
+    for (int64_t d = blockIdx.y * blockDim.x + threadIdx.x; d < dim;
+         d += gridDim.y * blockDim.x) {
+      T sum = goes_on ? sums[(first + run) * dim + d] : 0;
+      int start = run;
 #pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const int64_t at = int64_t{rows[i]} * dim + d;
-      const bool ignored = keys[i] == classes;
-      const T difference =
-          ignored ? 0 : features[at] - centers[int64_t{keys[i]} * dim + d];
-      const Weights<T> own = weight[i];
-      if (gradient)
-        gradient[at] = scale * own.template Residual<Policy>(difference);
-      sum += own.template Step<Policy>(difference);
-      if (i + 1 == count || keys[i + 1] != keys[i]) {
-        if (sums && !ignored) sums[int64_t{first + start} * dim + d] = sum;
-        sum = 0;
-        start = i + 1;
+      for (int i = begin; i < end; ++i) {
+        const int64_t at = rows[i] * dim + d;
+        const bool ignored = keys[i] == classes;
+        const T difference =
+            ignored ? 0 : features[at] - centers[keys[i] * dim + d];
+        const Weights<T> own = weights[i];
+        if (gradient) {
+          gradient[at] = out.scale * own.template Residual<Policy>(difference);
+        }
+        sum += own.template Step<Policy>(difference);
+        if (i + 1 == end || keys[i + 1] != keys[i]) {
+          if (sums && !ignored) sums[(first + start) * dim + d] = sum;
+          sum = 0;
+          start = i + 1;
+        }
       }
     }
   }
+
+  int keys[kMaxChunk], rows[kMaxChunk];
+  Weights<T> weights[kMaxChunk];
+};
+
+/// A block for each chunk, and a thread for each column.
+template <typename Policy, typename T>
+__global__ void SumResiduals(const Inputs<T> in, Sorted sorted,
+                             const Weights<T>* __restrict__ weights,
+                             const Outputs<T> out) {
+  __shared__ Chunk<T> chunk;
+  const int first = blockIdx.x * sorted.chunk,
+            count = chunk.Load(sorted, first);
+  if (threadIdx.x < count) {
+    chunk.weights[threadIdx.x] = weights[chunk.rows[threadIdx.x]];
+  }
+  __syncthreads();
+  if (out.sums && blockIdx.y == 0)
+    chunk.CountRuns(count, out.run_counts + first);
+  chunk.template AddResiduals<Policy>(in, out, first, 0, count);
+}
+
+/// WeighRows and SumResiduals in one pass over a batch that outgrows the cache.
+/// A block takes a few rows at a time, which it then finds in the cache again.
+template <typename Policy, typename T>
+__global__ void WeighAndSumResiduals(const Inputs<T> in, Sorted sorted,
+                                     Weights<T>* __restrict__ weights,
+                                     const Outputs<T> out,
+                                     Totals* __restrict__ block_totals) {
+  __shared__ Chunk<T> chunk;
+  Totals totals{};
+  for (int64_t first = blockIdx.x * sorted.chunk; first < sorted.size;
+       first += gridDim.x * sorted.chunk) {
+    const int count = chunk.Load(sorted, first);
+    __syncthreads();
+    for (int begin = 0; begin < count; begin += kWarps) {
+      const int i = begin + threadIdx.x / kWarp;
+      if (i < count) {
+        const Weights<T> weight = WeighRow<Policy>(in, chunk.rows[i], &totals);
+        if (Lane() == 0) weights[chunk.rows[i]] = chunk.weights[i] = weight;
+      }
+      __syncthreads();
+      chunk.template AddResiduals<typename Policy::Residuals>(
+          in, out, first, begin, min(begin + kWarps, count));
+    }
+    if (out.sums) chunk.CountRuns(count, out.run_counts + first);
+    __syncthreads();  // Before the next chunk takes its place.
+  }
+  LeaveTotals(totals, block_totals);
 }
 
 /// The number of rows in the class that starts at this place; 0 if none does.

@@ -25,7 +25,7 @@ constexpr int kCards = 2;
 struct Settings {
   double capacity = 6e9;      ///< Each card's memory, in bytes.
   double capability = 9;      ///< Its major compute capability.
-  double arithmetic = 1;      ///< With 0, work is only checked and counted.
+  double arithmetic = 1;      ///< With 0, work is only counted, and reads 0.
   double reversed = 1;        ///< Blocks and threads run from last to first.
   double pools = 1;           ///< With 0, cudaMallocAsync is not supported.
   double failed_capture = 0;  ///< 1: on ending it. 2: on instantiating it.

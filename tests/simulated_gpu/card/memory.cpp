@@ -101,6 +101,7 @@ void Copy(void* to, const void* from, size_t size, cudaMemcpyKind kind,
     std::memmove(pageable_to ? to : at[0],
                  pageable_from ? staged.data() : at[1], size);
   };
+  if (!settings.arithmetic && !writes_card) std::memset(to, 0, size);
   const bool stages = pageable_from && writes_card;
   if (stages && !asynchronous) {
     // The work before it is done on return, but the copy itself need not be.
@@ -112,7 +113,6 @@ void Copy(void* to, const void* from, size_t size, cudaMemcpyKind kind,
   Submit(stream, std::move(task));
   if (stages || (reads_card && writes_card)) return;
   if (!asynchronous || pageable_to || pageable_from) Wait(stream, "cudaMemcpy");
-  if (!settings.arithmetic && pageable_to) std::memset(to, 0, size);
 }
 
 }  // namespace
@@ -138,8 +138,6 @@ char* Allocation::values() {
     guarded_ = static_cast<char*>(std::aligned_alloc(kAlignment, whole));
     if (!guarded_) Fault("the host has no room for the card's memory");
     std::memset(guarded_, kUnwritten, whole);
-    // Without arithmetic, results that work leaves for the host read as zeros.
-    if (!settings.arithmetic) std::memset(guarded_ + kGuard, 0, size);
   }
   return guarded_ + kGuard;
 }
