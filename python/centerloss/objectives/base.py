@@ -2,10 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar
-
-if TYPE_CHECKING:
-    from centerloss.recipe import Recipe
+from typing import Any, ClassVar, Protocol
 
 CLASSIFIER, CENTERS = "classifier", "centers"
 XAVIER = {"type": "xavier"}
@@ -27,12 +24,27 @@ class Table:
     scale: float = 1.0
 
 
+class Settings(Protocol):
+    """The fields of a recipe that the objectives read."""
+
+    @property
+    def alpha(self) -> float: ...
+    @property
+    def init(self) -> str: ...
+    @property
+    def smoothing(self) -> float: ...
+    @property
+    def neck(self) -> bool: ...
+    @property
+    def sampled_classes(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Head:
     """A NetSpec that ends in a feature, for objectives to add their layers to."""
 
     net: Any
-    recipe: "Recipe"
+    settings: Settings
     classes: int
     raw: Any  # The Top before the neck.
     feature: Any  # The Top after it, which is `raw` if there is none.
@@ -66,7 +78,7 @@ class Objective(ABC):
     def deploy(self, head: Head) -> None:  # noqa: B027
         """Add what it leaves in a deploy net."""
 
-    def tables(self, recipe: "Recipe", raw: str, feature: str) -> dict[str, Table]:
+    def tables(self, settings: Settings, raw: str, feature: str) -> dict[str, Table]:
         """Its class tables, given the blobs before and after the neck."""
         return {}
 

@@ -1,12 +1,8 @@
 """Center loss (Wen et al., 2016): each feature's distance to its class's center."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from centerloss.objectives.base import CENTERS, Head, Objective, Table
-
-if TYPE_CHECKING:
-    from centerloss.recipe import Recipe
+from centerloss.objectives.base import CENTERS, Head, Objective, Settings, Table
 
 
 @dataclass(frozen=True)
@@ -15,9 +11,9 @@ class Center(Objective):
     title = "Center"
 
     def add(self, head: Head) -> None:
-        start = "FIRST_BATCH" if head.recipe.init == "first_batch" else "FILLER"
-        settings = {"num_output": head.classes, "alpha": head.recipe.alpha}
-        self.add_loss(head, "CenterLoss", head.raw, head.label, init=start, **settings)
+        start = "FIRST_BATCH" if head.settings.init == "first_batch" else "FILLER"
+        rule = {"num_output": head.classes, "alpha": head.settings.alpha}
+        self.add_loss(head, "CenterLoss", head.raw, head.label, init=start, **rule)
 
-    def tables(self, recipe: "Recipe", raw: str, feature: str) -> dict[str, Table]:
+    def tables(self, settings: Settings, raw: str, feature: str) -> dict[str, Table]:
         return {CENTERS: Table(self.top, raw, "distance")}

@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from centerloss.errors import Error
-from centerloss.objectives.base import CLASSIFIER, XAVIER, Head, Table
+from centerloss.objectives.base import CLASSIFIER, XAVIER, Head, Settings, Table
 from centerloss.objectives.softmax import Softmax
-
-if TYPE_CHECKING:
-    from centerloss.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class CosFace(Softmax):
         if not self.scale or self.margin > 1.5:
             raise Error(f"{self} needs a scale above 0 and a margin of at most 1.5")
 
-    def tables(self, recipe: "Recipe", raw: str, feature: str) -> dict[str, Table]:
+    def tables(self, settings: Settings, raw: str, feature: str) -> dict[str, Table]:
         return {CLASSIFIER: Table(CLASSIFIER, feature, "cosine", scale=self.scale)}
 
     def guessing(self, classes: int) -> float:

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from centerloss.objectives.base import CLASSIFIER, XAVIER, Head, Objective, Table
-
-if TYPE_CHECKING:
-    from centerloss.recipe import Recipe
+from centerloss.objectives.base import (
+    CLASSIFIER,
+    XAVIER,
+    Head,
+    Objective,
+    Settings,
+    Table,
+)
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Softmax(Objective):
     def add(self, head: Head) -> None:
         from caffe import layers
 
-        label, sampled = head.label, head.recipe.sampled_classes
+        label, sampled = head.label, head.settings.sampled_classes
         if not sampled:
             scores = self.all_scores(head)
         else:
@@ -33,7 +37,10 @@ class Softmax(Objective):
                 *bottoms, sampled_classes=sampled, ntop=2, **rows
             )
             head.net[CLASSIFIER], head.net.sampled_label = scores, label
-        scores, smoothing = self.with_margin(head, scores, label), head.recipe.smoothing
+        scores, smoothing = (
+            self.with_margin(head, scores, label),
+            head.settings.smoothing,
+        )
         more = {"softmax_param": {"label_smoothing": smoothing}} if smoothing else {}
         self.add_loss(head, "SoftmaxWithLoss", scores, label, **more)
         if head.accuracy:
@@ -42,8 +49,8 @@ class Softmax(Objective):
     def deploy(self, head: Head) -> None:
         head.add("prob", "Softmax", self.all_scores(head))
 
-    def tables(self, recipe: "Recipe", raw: str, feature: str) -> dict[str, Table]:
-        bias = None if recipe.neck else 1
+    def tables(self, settings: Settings, raw: str, feature: str) -> dict[str, Table]:
+        bias = None if settings.neck else 1
         return {CLASSIFIER: Table(CLASSIFIER, feature, "dot", bias=bias)}
 
     def guessing(self, classes: int) -> float:
@@ -57,8 +64,8 @@ class Softmax(Objective):
         small = {"type": "gaussian", "std": 0.001}
         return {
             "num_output": head.classes,
-            "bias_term": not head.recipe.neck,
-            "weight_filler": small if head.recipe.neck else XAVIER,
+            "bias_term": not head.settings.neck,
+            "weight_filler": small if head.settings.neck else XAVIER,
         }
 
     def all_scores(self, head: Head) -> Any:
