@@ -1,6 +1,9 @@
 # Each target does all of its own set-up, once. See docs/building.md.
 PYTHON ?= python3
 CAFFE_GPU ?= AUTO
+# The exact version of every Python package. Empty takes the newest.
+LOCK ?= packages/lock.txt
+PIP_INSTALL := .venv/bin/pip install --quiet $(LOCK:%=--constraint %)
 
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH):/usr/local/cuda/bin
@@ -19,11 +22,12 @@ BUILD := build/$(if $(CUDA),gpu,cpu)
 TOOLS := .venv/tools$(if $(shell sh packages/conda_prefix.sh),-conda)
 
 # Folders count too, so that removing a file is a change.
-SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include patches proto \
+SOURCES := CMakeLists.txt pyproject.toml $(LOCK) $(shell find cmake include patches proto \
   python src -name __pycache__ -prune -o -print)
 CXX_FILES := $(shell find benchmarks include python src tests -name '*.[ch]pp' \
   -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
+.PHONY: update-lock test-oldest test-random patches-edit patches-save
 .PHONY: install demo wheel test lint test-caffe test-sanitized test-simulated \
   simulated test-card test-gpu-build test-systems benchmark packages-build packages-test usable
 .NOTPARALLEL:
@@ -49,6 +53,39 @@ lint: .venv/installed-test-$(CAFFE_GPU)
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
 	mypy packages python/centerloss python/pycaffe
+
+# 10,000 convolutions and 3,000 graphs, at least, against Caffe's own layers.
+test-random: .venv/installed-test-$(CAFFE_GPU)
+	RANDOM_SCALE=$(or $(SCALE),25) pytest tests/engine/test_random.py
+
+# The locks change only if the tests pass on the newest versions. NVIDIA's wheels
+# have a lock of their own, because PyTorch may ask for other versions of them.
+update-lock:
+	rm -rf .venv
+	$(MAKE) test LOCK=
+	pip list --format=freeze --exclude caffe-center-loss | sed '/^nvidia/d; s/+.*//' >build/lock
+	pip install --dry-run --ignore-installed --no-deps -r packages/cuda12.txt \
+	  -r packages/cuda13.txt | sed -n 's/^Would install //p' | tr ' ' '\n' | \
+	  sed -E 's/-([0-9][0-9.a-z]*)$$/==\1/' | grep . >build/lock-nvidia
+	mv build/lock packages/lock.txt && mv build/lock-nvidia packages/lock-nvidia.txt
+
+# On the lower bounds of pyproject.toml. The linters' verdicts hold only for the lock.
+test-oldest:
+	rm -rf .venv && mkdir -p build
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' >build/oldest.txt
+	$(MAKE) --old-file=lint test LOCK=build/oldest.txt
+	rm -rf .venv
+
+# See "Patches" in docs/building.md.
+patches-edit: | $(BUILD)/CMakeCache.txt
+	sh cmake/patch_series.sh edit patches build/caffe \
+	  "$$(sed -n 's/^CAFFE_ORIGINAL:INTERNAL=//p' $|)"
+
+patches-save:
+	sh cmake/patch_series.sh save patches build/caffe
+
+$(BUILD)/CMakeCache.txt:
+	$(MAKE) install
 
 test-caffe: $(BUILD)/tests-configured
 	cmake --build $(BUILD) --target caffe_tests
@@ -127,11 +164,12 @@ $(TOOLS): | usable packages-build
 	rm -rf $(if $(wildcard .venv/tools*),.venv) build/cpu build/gpu build/sanitized \
 	  build/simulated build/nvcc
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --upgrade pip -r packages/tools.txt
+	$(PIP_INSTALL) --upgrade pip -r packages/tools.txt
 	touch $@
 
-.venv/nvidia-$(CUDA): $(TOOLS) $(wildcard packages/cuda$(CUDA).txt)
-	.venv/bin/pip install --quiet -r packages/cuda$(CUDA).txt
+.venv/nvidia-$(CUDA): $(TOOLS) $(wildcard packages/cuda$(CUDA).txt) packages/lock-nvidia.txt
+	.venv/bin/pip install --quiet $(if $(LOCK),--constraint packages/lock-nvidia.txt) \
+	  -r packages/cuda$(CUDA).txt
 	touch $@
 
 .venv/installed-test-$(CAFFE_GPU): | packages-test
@@ -139,7 +177,8 @@ $(TOOLS): | usable packages-build
   .venv/installed-%-$(CAFFE_GPU): $(TOOLS) $(if $(CUDA),.venv/nvidia-$(CUDA)) $(SOURCES)
 	@echo "Building Caffe (GPU: $(CAFFE_GPU)). The first time takes a few minutes."
 	rm -f .venv/installed-*
-	.venv/bin/pip install --quiet --no-build-isolation -Cbuild-dir=$(BUILD) ".[$*]"
+	$(PIP_INSTALL) -r packages/tools.txt
+	$(PIP_INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) ".[$*]"
 	touch $@ .venv/installed-examples-$(CAFFE_GPU)
 
 $(BUILD)/tests-configured: .venv/installed-test-$(CAFFE_GPU)

@@ -15,7 +15,8 @@ export CC=gcc CXX=g++ CUDAHOSTCXX=g++
 unset PYTHONPATH
 
 [ -x "$work/venv/bin/pip" ] || "$env/bin/python" -m venv "$work/venv"
-pip install --quiet -r packages/tools.txt auditwheel patchelf wheel \
+pip install --quiet --constraint packages/lock.txt \
+  --constraint packages/lock-nvidia.txt -r packages/tools.txt auditwheel patchelf wheel \
   ${cuda:+-r packages/cuda$cuda.txt}
 
 # A card runs the code of an earlier one of its generation. The last is also

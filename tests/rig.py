@@ -127,9 +127,13 @@ def write_images(folder, count):
     return [f"{folder}/face {i}.png {i % 5}" for i in range(count)]
 
 
-def run(*command, **options):
+def run(*command, timeout=120, **options):
     return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=120, **options
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
     )
 
 

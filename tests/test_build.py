@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -191,3 +192,44 @@ def test_make_and_cmake_build_for_the_cpu_with_cuda_11(tmp_path, original, machi
 
 def test_caffes_notice_ships_with_the_binaries():
     assert "Regents" in (Path(caffe.__path__[0]) / "LICENSE").read_text()
+
+
+def test_the_patches_go_to_git_and_back(tmp_path, original):
+    patches = shutil.copytree(PROJECT / "patches", tmp_path / "patches")
+    series = "sh", PROJECT / "cmake/patch_series.sh"
+    run(*series, "edit", patches, tmp_path / "caffe", original, check=True)
+    assert (
+        "unsaved work"
+        in run(*series, "edit", patches, tmp_path / "caffe", original).stderr
+    )
+    run(*series, "save", patches, tmp_path / "caffe", check=True)
+    for patch in (PROJECT / "patches").iterdir():
+        assert (patches / patch.name).read_bytes() == patch.read_bytes(), patch.name
+
+    # No patch removes a line that an earlier one added, if their sum removes as many.
+    def removed(*command):
+        counts = run("git", "-C", tmp_path / "caffe", *command, "--numstat").stdout
+        return sum(int(line.split()[1]) for line in counts.splitlines() if line)
+
+    each = removed("log", "--format=", "--minimal", "upstream..")
+    assert each == removed("diff", "--minimal", "upstream", "HEAD")
+
+
+def test_the_lock_has_an_exact_version_of_every_dependency():
+    lines = (PROJECT / "packages/lock.txt").read_text().splitlines()
+    assert all(re.fullmatch(r"[\w.-]+==[\w.]+", line) for line in lines)
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    del extras["timm"]  # No target of make installs it.
+    needed = [
+        *project["dependencies"],
+        *(name for names in extras.values() for name in names),
+    ]
+    needed += (PROJECT / "packages/tools.txt").read_text().split()
+
+    def names(requirements):
+        return {
+            re.match(r"[\w.-]+", r)[0].lower().replace("_", "-") for r in requirements
+        }
+
+    assert names(needed) - names(lines) == {project["name"]}

@@ -8,6 +8,9 @@ namespace {
 // The array holds the memory, not the blob, which drops its memory when it
 // grows, shares another's or takes a data layer's next batch.
 py::array View(const Blob& blob, bool diff, bool writable) {
+  REFUSE_IF(blob.hidden[diff])
+      << "The net shares its memory, so this blob does not hold its "
+      << (diff ? "diff" : "data") << ". Name it in share_memory(keep=[...]).";
   if (blob.count() == 0) return py::array_t<float>(blob.shape());
   caffe::SyncedMemory& memory = *(diff ? blob.diff() : blob.data());
   const void* values = writable ? memory.mutable_cpu_data() : memory.cpu_data();

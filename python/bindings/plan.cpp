@@ -11,7 +11,16 @@ void BindPlan(py::module_& module) {
                &caffe::engine::ShareMemory),
            py::arg("keep") = vector<string>(),
            "Run faster and in less memory. From now on only the inputs, the "
-           "outputs, the parameters and the blobs in `keep` can be read.");
+           "outputs, the parameters and the blobs in `keep` can be read.")
+      .def(
+          "plan",
+          [](Net& net) {
+            std::ostringstream text;
+            caffe::engine::PrintPlan(net, text);
+            return text.str();
+          },
+          "What `caffe plan` prints: the instructions of a pass, and its "
+          "memory.");
   module.def("has_bfloat16", &caffe::engine::HasBfloat16,
              "Whether nets in the current mode follow `precision: BFLOAT16`.");
 }

@@ -37,9 +37,11 @@ string LayerText(const string& type, const string& rest,
 }
 
 std::unique_ptr<Net<float>> Build(const string& layers, int inputs,
-                                  const Shape& shape, const char* engine) {
+                                  const Shape& shape, const char* engine,
+                                  Phase phase = TRAIN) {
   NetParameter param;
-  string text = "force_backward: true state { phase: TRAIN }";
+  string text =
+      "force_backward: true state { phase: " + Phase_Name(phase) + "}";
   for (int i = 0; i < inputs; ++i) {
     text += Text("layer { name: 'x%1%' type: 'Input' top: 'x%1%' ", i);
     text += "input_param { shape {";

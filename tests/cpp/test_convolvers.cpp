@@ -133,7 +133,6 @@ class Convolvers : public testing::Test {
 
       shape.packed = shape.adds = true;
       shape.slope = 0.25;
-      if (make == MakeDirectConvolver && TripsOneDnn(shape)) continue;
       PackedWeights packed(device_->pool, [&] {
         return std::vector<float>(w.begin(), w.end());
       });
@@ -190,7 +189,7 @@ TEST_F(Convolvers, PointwiseWithAnOddNumberOfOutputs) {
 
 TEST_F(Convolvers, AnyKernel) {
   for (int trial = 0; trial < 30; ++trial) {
-    Check(trial % 5 ? MakeGemmConvolver : MakeDirectConvolver,
+    Check(trial % 5 ? MakeGemmConvolver : MakeCpuConvolver,
           {Between(1, 3),
            1,
            trial % 2 ? Between(1, 9) : Between(10, 70),
@@ -201,6 +200,24 @@ TEST_F(Convolvers, AnyKernel) {
            Two(1, 3),
            Two(0, 3),
            Two(1, 2)});
+  }
+}
+
+TEST_F(Convolvers, GroupsAndDepthwise) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const bool depthwise = trial % 3;
+    const int groups = Between(2, depthwise ? 40 : 5);
+    Check(depthwise ? MakeDepthwiseConvolver : MakeGemmConvolver,
+          {Between(1, 3),
+           groups,
+           groups * (depthwise ? 1 : Between(1, 5)),
+           groups * (depthwise ? 1 : Between(1, 5)),
+           Two(15, 24),
+           {},
+           Two(1, 8),
+           Two(1, 3),
+           Two(0, 4),
+           trial % 4 ? kOnes : Two(1, 2)});
   }
 }
 

@@ -1,6 +1,6 @@
 // Each layer that the engines run, on seeded random shapes.
 
-#include "caffe/engine/fusion.hpp"
+#include "caffe/engine/graph.hpp"
 #include "engine_test.hpp"
 
 namespace caffe {
@@ -256,18 +256,41 @@ TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
       LayerText("Scale", "", "y") +
       LayerText("Eltwise", "bottom: 'x1'", "y", "z") +
       LayerText("ReLU", "", "z", "z");
-  const auto net = Build(layers, 2, {2, 3, 4, 4}, "DEFAULT");
   const auto device = engine::MakeCpuDevice();
-  const auto length = [&](int first, bool backward, bool watched) {
-    const engine::Graph graph{*net, engine::Type::kFloat, backward,
-                              std::vector(4, watched)};
-    return engine::StageAt(graph, *device, first, 6).last - first + 1;
+  const auto length = [&](int first, Phase phase,
+                          std::optional<std::vector<int>> kept) {
+    const auto net = Build(layers, 2, {2, 3, 4, 4}, "DEFAULT", phase);
+    const engine::Graph graph(*net, *device, engine::Type::kFloat, kept);
+    return engine::Fuse(graph, first, 6).last - first + 1;
   };
-  EXPECT_EQ(length(2, true, false), 1);
-  EXPECT_EQ(length(3, true, true), 2);
-  EXPECT_EQ(length(3, true, false), 4);
-  EXPECT_EQ(length(2, false, true), 3);
-  EXPECT_EQ(length(2, false, false), 5);
+  const std::vector<int> none, y{2};
+  EXPECT_EQ(length(2, TRAIN, none), 1);
+  EXPECT_EQ(length(3, TRAIN, {}), 2);
+  EXPECT_EQ(length(3, TRAIN, none), 4);
+  EXPECT_EQ(length(2, TEST, y), 3);
+  EXPECT_EQ(length(2, TEST, none), 5);
+}
+
+TEST(EngineSchedule, FreesAndOverwritesByLifetime) {
+  const auto device = engine::MakeCpuDevice();
+  engine::Schedule schedule;
+  const LayerParameter layer;
+  engine::Emitter e{schedule, *device, 0, layer};
+  e.trains = true;
+  std::vector<engine::Value> t;
+  for (int i = 0; i < 5; ++i) t.push_back(e.Temporary({1, 1, 25}, {}));
+  e.Emit("first", {}, {{t[0]}}, [] {});
+  e.Emit("keeps a saved input", {e.Save(t[0])}, {{t[1], {t[0]}}}, [] {});
+  e.Emit("is not needed", {t[1]}, {{t[4]}}, [] { FAIL(); });
+  e.Emit("keeps a live input", {t[1]}, {{t[2], {t[1]}}}, [] {});
+  e.Emit("overwrites", {t[1], t[2]}, {{t[3], {t[2]}}},
+         [&] { EXPECT_EQ(t[3]->address, t[2]->address); });
+  schedule.AssignMemory({t[3]}, false);
+  EXPECT_EQ(schedule.instructions.size(), 4);
+  EXPECT_EQ(schedule.peak(), 300);
+  EXPECT_EQ(schedule.growth(), 200);
+  schedule.Run(device->pool);
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(bool(t[i]->memory), i == 3);
 }
 
 TEST(EnginePool, LendsWhatWasReturned) {

@@ -110,7 +110,7 @@ TEST_F(EngineKernels, BatchNormScaleSumAndRectifier) {
       device.Map(layout, map, x.get(), tail ? y.get() : nullptr, y.get());
       if (tail && form / 4 % 2) {  // A ReLU after the sum, and dx over x.
         map.slopes = nullptr;
-        map.slope = 0.25;
+        map.activation.a = 0.25;
         diffs = {x.get(), &sums[0], &sums[c], nullptr, y.get(), dy.get()};
       }
       device.MapBackward(layout, map, measured, x.get(), dy.get(), diffs);

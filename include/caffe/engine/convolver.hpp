@@ -61,8 +61,8 @@ class PackedWeights {
   }
 
  private:
-  MemoryPool&
-      pool_;  // Its huge pages matter: one image waits mostly for weights.
+  // Its huge pages matter: one image waits mostly for weights.
+  MemoryPool& pool_;
   std::function<std::vector<float>()> weights_;
   std::vector<std::pair<std::any, Memory>> packings_;
 };
@@ -89,18 +89,19 @@ class Convolver {
 /// The convolver that should be fastest for this shape on the CPU.
 std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape);
 
-/// Whether oneDNN 2.6 gets this shape wrong, which is then left to Caffe.
-bool TripsOneDnn(const ConvShape& shape);
+/// oneDNN's direct convolution, for the shapes that cpu/convolvers/choice.cpp
+/// trusts it with.
+std::unique_ptr<Convolver> MakeOneDnnConvolver(const ConvShape& shape);
 
-/// oneDNN's direct convolution, for any other shape.
-std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape);
+/// For a group of one channel on each side.
+std::unique_ptr<Convolver> MakeDepthwiseConvolver(const ConvShape& shape);
 
 /// An estimate of how many times faster Winograd's algorithm is than the direct
 /// one, or 0 where it does not apply.
 double WinogradSpeedup(const ConvShape& shape);
 std::unique_ptr<Convolver> MakeWinogradConvolver(const ConvShape& shape);
 
-/// Matrix products on rows of patches. A kernel above 1 x 1 needs one group.
+/// im2col and GEMM, for any shape.
 std::unique_ptr<Convolver> MakeGemmConvolver(const ConvShape& shape);
 
 using ConvolverMaker = std::unique_ptr<Convolver> (*)(const ConvShape&);

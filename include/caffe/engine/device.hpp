@@ -1,4 +1,4 @@
-// The work that the engines do on either device, behind one interface, so that
+// The work that the engine does on either device, behind one interface, so that
 // the plan and its operations are written once. Nothing here knows of Caffe.
 
 #ifndef CAFFE_ENGINE_DEVICE_HPP_
@@ -12,6 +12,7 @@
 
 #include "caffe/engine/convolver.hpp"
 #include "caffe/engine/memory_pool.hpp"
+#include "kernels/activations.hpp"
 
 namespace caffe::engine {
 
@@ -23,17 +24,18 @@ struct ChannelLayout {
   int64_t count() const { return int64_t{outer} * channels; }
 };
 
-/// BatchNorm, Scale, a sum and a rectifier as one function of each value:
+/// BatchNorm, Scale, a sum and an activation as one function of each value:
 ///
 ///     v = scale (x - mean) / sqrt(variance + eps) + bias + addend
-///     y = v > 0 ? v : slope v
+///     y = activation(v)
 ///
 /// The arrays go by channel. A null one leaves its step out.
 struct ChannelMap {
   const float *mean = nullptr, *variance = nullptr;
   const float *scale = nullptr, *bias = nullptr;
-  const float* slopes = nullptr;  ///< In place of `slope`.
-  float slope = 1, eps = 0;
+  const float* slopes = nullptr;  ///< A PReLU's, in place of `activation.a`.
+  kernels::Activation activation;
+  float eps = 0;
 };
 
 /// One channel of a ChannelMap: v = gain (x - mean) + bias.
@@ -44,29 +46,19 @@ struct Coefficients {
                                        : 1),
         gain((map.scale ? map.scale[c] : 1) * inverse_deviation),
         bias(map.bias ? map.bias[c] : 0),
-        slope(map.slopes ? map.slopes[c] : map.slope) {}
+        slope(map.slopes ? map.slopes[c] : map.activation.a) {}
 
   float mean, inverse_deviation, gain, bias, slope;
 };
-
-/// ReLU as Caffe writes it, so that a NaN passes through.
-KERNELS_HOST_DEVICE KERNELS_INLINED float Relu(float v, float slope) {
-  return (v < 0 ? 0 : v) + slope * (v > 0 ? 0 : v);
-}
-
-/// The gradient at v.
-KERNELS_HOST_DEVICE KERNELS_INLINED float ReluGradient(float dy, float v,
-                                                       float slope) {
-  return v > 0 ? dy : dy * slope;
-}
 
 /// Where a ChannelMap's gradients go. Each may be null.
 struct ChannelDiffs {
   void* x = nullptr;  ///< Overwritten. The others are added to.
   float *scale = nullptr, *bias = nullptr, *slopes = nullptr;
-  /// After a sum only y tells the side of the bend. Then the gradient at v,
-  /// which is also the addend's, overwrites `v`.
+  /// The output, if the ReLU's mask is to come from there, as after a sum.
   const void* y = nullptr;
+  /// Takes the gradient at v. It is needed with `y`, and for any activation but
+  /// a ReLU.
   void* v = nullptr;
 };
 
@@ -182,7 +174,7 @@ class Device {
                    const void* addend, void* y) = 0;
 
   /// With `measured`, the mean and variance are functions of x. `diffs.x` may
-  /// be x or dy, and `diffs.v` may be dy.
+  /// be x or dy, and `diffs.v` may be dy or `diffs.x`.
   virtual void MapBackward(ChannelLayout layout, const ChannelMap& map,
                            bool measured, const void* x, const void* dy,
                            ChannelDiffs diffs) = 0;

@@ -29,6 +29,8 @@ class MemoryPool {
 
   Memory Borrow(size_t size);
   size_t capacity() const;
+  /// The part of that which is not lent.
+  size_t idle() const;
 
  private:
   struct Chunk {

@@ -1,107 +1,130 @@
-// An operation computes one layer, or several neighbours at once, on tensors.
+// An op turns one layer, or several fused ones, into instructions. It runs
+// nothing itself, and need not know where its tensors' memory comes from.
 
 #ifndef CAFFE_ENGINE_OP_HPP_
 #define CAFFE_ENGINE_OP_HPP_
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "caffe/engine/layers.hpp"
-#include "caffe/engine/tensor.hpp"
+#include "caffe/engine/schedule.hpp"
 
 namespace caffe::engine {
 
-/// One call of an operation. Going backward, the inputs are the tops' gradients
-/// and the results the bottoms'.
-struct Call {
-  struct Result {
+/// What an op writes its instructions with, for one direction. Going backward,
+/// the inputs are the tops' gradients and the outputs the bottoms'.
+class Emitter {
+ public:
+  struct Output {
     Dims dims;
     bool wanted = true;
-    /// The blob that will want it in Caffe's form, if any.
-    Blob<float>* blob = nullptr;
-    Tensor tensor;
+    Blob<float>* blob = nullptr;  ///< Where it will be stored, if anywhere.
+    /// Another branch's gradient. An op that adds it in resets this.
+    Value addend;
+    Value value;  ///< The op sets this, most simply by calling Write.
   };
 
-  /// Images have their channels last, in the net's precision. Vectors, such as
-  /// features, stay in float.
-  Format FormatFor(Dims dims) const;
+  /// Input i, converted if it has another format.
+  Value Read(int i, Format format) { return Convert(inputs[i], format); }
+  /// A tensor for output i: its blob itself, if that spares a copy.
+  Value Write(int i, Format format);
+  Value Temporary(Dims dims, Format format) const {
+    return Value(new Tensor{dims, format});
+  }
+  Value Convert(const Value& value, Format format);
+  /// `to` gets the same values, in its own format.
+  void Copy(const Value& from, const Value& to);
+  /// Adds up the inputs from `first` on. With `is_output`, into output 0.
+  Value Sum(int first, Format format, bool is_output);
+  /// Keeps a tensor for the backward pass.
+  Value Save(const Value& value);
 
-  /// Takes input i. With `saved`, it will outlive the call.
-  Tensor Take(int i, Format format, bool saved = false);
+  /// Channels last, in the type that the inputs came in. So only a convolution
+  /// rounds to bfloat16, and labels pass any other layer whole.
+  Format ChannelsLast() const;
 
-  /// Makes room for result i: in its blob if that spares a copy, or else over
-  /// `old` if nobody needs that any more, or else in the pool.
-  Tensor& Make(int i, Format format, const Tensor& old = {});
+  /// `run` calls the kernel. It may use the addresses of these tensors alone.
+  Instruction& Emit(std::string name, std::vector<Value> reads,
+                    std::vector<Instruction::Output> writes,
+                    std::function<void()> run);
 
-  /// Adds up the inputs from `first` on that are not empty. Unless there is
-  /// only one, the sum is result 0 if `last`.
-  Tensor Sum(int first, Format format, bool last);
-
+  Schedule& schedule;
   Device& device;
-  Type precision;
-  bool backward;
-  bool saves = false;   ///< A backward pass may follow this forward one,
-  bool replay = false;  ///< and this one is only for its sake.
-  bool once = false;  ///< Memory is shared, so only one backward pass follows.
-  std::vector<Tensor> inputs;
-  std::vector<Result> results;
+  int layer;
+  const LayerParameter& scope;
+  bool backward = false;
+  bool trains = false;   ///< A backward pass may follow this forward one,
+  bool replays = false;  ///< and this one is only for its sake.
+  bool shares_memory = false;
+  std::vector<Value> inputs;
+  std::vector<Output> outputs;
+  std::vector<Value> saved;
+  /// A saved input from which the fused layers can be replayed one by one.
+  Value checkpoint;
 };
+
+/// Emits an op's backward pass. It holds the tensors that Forward saved.
+using Gradient = std::function<void(Emitter&)>;
 
 class Op {
  public:
   virtual ~Op() = default;
 
-  /// Whether it takes the shapes that its layers have just been given.
+  /// Whether it takes the shapes that its layers have just been given. If not,
+  /// Caffe's own code runs them.
   virtual bool Covers(const std::vector<Dims>& bottoms) { return true; }
-  virtual void Forward(Call& call) = 0;
-  virtual void Backward(Call& call) = 0;
-
-  /// Whether Backward can add its one result to this, if it finds it there.
-  virtual bool AddsTo(const Tensor& gradient) const { return false; }
-
-  /// What Forward leaves for Backward. The plan empties it.
-  std::vector<Tensor> saved;
+  virtual Gradient Forward(Emitter& emitter) = 0;
 };
 
 /// Whether a BatchNorm uses the batch's own statistics.
-bool Measures(const LayerParameter& layer);
+bool UsesBatchStatistics(const LayerParameter& layer);
 
 /// Neighbouring layers, in this order, that act on each value by itself. Any
 /// may be missing. The first bottom feeds the first; the others are the sum's.
+/// Only a ReLU may follow a sum.
 struct Chain {
-  /// The map of all but the sum. `statistics` has room for a mean and a
-  /// variance for each channel, which it leaves unwritten.
+  /// The map of all but the sum. `statistics` holds BatchNorm's means, and then
+  /// its variances.
   ChannelMap Map(const float* statistics) const;
   /// Writes BatchNorm's stored statistics there.
   void ReadStatistics(Device& device, float* statistics) const;
-  bool measures() const { return norm && Measures(norm->layer_param()); }
+  /// The layers' types, such as "BatchNorm+Scale+ReLU".
+  std::string name() const;
 
   Layer<float>*norm = nullptr, *scale = nullptr, *sum = nullptr;
-  Layer<float>*relu = nullptr, *prelu = nullptr;
+  Layer<float>*activation = nullptr, *prelu = nullptr;
+  kernels::Activation function;  ///< The activation's.
 };
 
 std::unique_ptr<Op> MakeChain(const Chain& chain);
 
-/// Only where the device packs weights may a chain follow, folded into them.
-/// It has no PReLU, and measures nothing.
+/// A chain may follow only in inference, where it is folded into the weights.
+/// It has no PReLU, and uses stored statistics.
 std::unique_ptr<Op> MakeConvolution(Convolution& layer, const Chain& tail,
                                     Device& device, Type precision);
 
 std::unique_ptr<Op> MakePooling(const Pooling& layer);
+std::unique_ptr<Op> MakeLayerNorm(Layer<float>& layer);
+/// A Scale whose second bottom has a value for each image and channel.
+std::unique_ptr<Op> MakeGate();
 std::unique_ptr<Op> MakeSplit(const Blob<float>& bottom, const Blobs& tops);
+/// Along the channels.
+std::unique_ptr<Op> MakeConcatOrSlice(const std::string& type);
+std::unique_ptr<Op> MakeShuffleChannel(int groups);
 
-/// Concat or Slice, along the channels.
-std::unique_ptr<Op> MakeRegrouping();
-
-/// Deals each pixel's channels out from `groups` runs, one from each in turn.
-std::unique_ptr<Op> MakeShuffle(int groups);
-
-/// Where the gradient of a layer's blob goes, or null if it is not wanted.
-inline float* Gradient(Layer<float>* layer, int blob) {
-  const bool wanted = layer && blob < layer->blobs().size() &&
-                      layer->param_propagate_down(blob);
-  return wanted ? MutableDiff(*layer->blobs()[blob]) : nullptr;
+/// Whether a layer, which may be null, has this blob and wants its gradient.
+inline bool Learns(Layer<float>* layer, int blob) {
+  return layer && blob < layer->blobs().size() &&
+         layer->param_propagate_down(blob);
 }
+
+// A layer's blob on the current device, for use while an instruction runs.
+const float* Weights(Layer<float>* layer, int blob);
+/// Null unless the layer Learns it.
+float* WeightGradient(Layer<float>* layer, int blob);
 
 }  // namespace caffe::engine
 

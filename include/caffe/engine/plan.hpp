@@ -1,38 +1,56 @@
-// Runs a whole net on the engines.
-//
-// Net's own loops stay in charge, and offer each layer to the plan. Between two
-// layers that the plan runs, values travel as tensors, in the device's layout
-// and in pooled memory. They reach a blob, in Caffe's form, only where someone
-// may look: at a watched blob, at a layer that the plan does not know, and
-// where a pass stops. Every blob is watched until ShareMemory.
+// Runs a net on the engine. Net's own loops stay in charge, and offer each
+// layer to the plan. At the first layer of a segment (compiler.hpp) the plan
+// runs all of it, and compiles it first unless the last pass's segment still
+// fits.
 
 #ifndef CAFFE_ENGINE_PLAN_HPP_
 #define CAFFE_ENGINE_PLAN_HPP_
 
+#include <memory>
+#include <optional>
+#include <ostream>
 #include <string>
 #include <vector>
 
+#include "caffe/engine/settings.hpp"
 #include "caffe/net.hpp"
 #include "caffe/solver.hpp"
 
 namespace caffe::engine {
 
+struct Segment;
+struct Span;
+
 class Plan {
  public:
-  virtual ~Plan() = default;
+  /// The net need not have its layers yet.
+  Plan(Net<float>& net, Precision precision);
+  ~Plan();
 
-  /// For one layer of a pass from `start` to `end`. Returns false if the layer
-  /// must run by itself, having put what it reads in its blobs.
-  virtual bool Forward(int layer, int start, int end, bool debug_info) = 0;
-  virtual bool Backward(int layer, int start, int end, bool debug_info) = 0;
+  /// For one layer of a pass from `start` to `end`. Returns false if Caffe's
+  /// code must run the layer, having put what it reads in its blobs.
+  bool Run(bool backward, int layer, int start, int end, bool debug_info);
 
-  /// From now on, only these blobs are watched, beside the net's inputs and
-  /// outputs. A net in the TEST phase also gives up its backward pass.
-  virtual void ShareMemory(const std::vector<int>& watched) = 0;
+  /// From now on only these blobs, the inputs and the outputs can be read. A
+  /// net in the TEST phase also gives up its backward pass.
+  void ShareMemory(const std::vector<int>& kept);
+
+  /// Lists a whole pass's instructions and its memory, and runs nothing.
+  void Print(std::ostream& out);
+
+ private:
+  struct State;
+  void StartPass(bool backward, int start, int end);
+  void RunSegment(const Span& span);
+
+  Net<float>& net_;
+  const Precision precision_;
+  const Engine engine_ = ChosenEngine();
+  std::optional<std::vector<int>> kept_;
+  std::unique_ptr<State> state_;  // For one mode and one set of kept blobs.
 };
 
-/// Null for double precision, or under CAFFE_ENGINE=CAFFE. The net need not
-/// have its layers yet.
+/// Null for double precision, or under CAFFE_ENGINE=CAFFE.
 shared_ptr<Plan> MakePlan(Net<float>& net, Precision precision);
 inline shared_ptr<Plan> MakePlan(Net<double>&, Precision) { return {}; }
 
@@ -42,6 +60,9 @@ void ShareMemory(Net<float>& net, const std::vector<std::string>& keep = {});
 /// The same for all of a solver's nets.
 void ShareMemory(Solver<float>& solver);
 inline void ShareMemory(Solver<double>&) {}
+
+/// Plan::Print, or a refusal for a net that has no plan.
+void PrintPlan(Net<float>& net, std::ostream& out);
 
 /// Whether nets in the current mode follow `precision: BFLOAT16`.
 bool HasBfloat16();

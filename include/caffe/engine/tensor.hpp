@@ -4,28 +4,15 @@
 #ifndef CAFFE_ENGINE_TENSOR_HPP_
 #define CAFFE_ENGINE_TENSOR_HPP_
 
+#include <climits>
 #include <functional>
+#include <memory>
+#include <vector>
 
 #include "caffe/blob.hpp"
 #include "caffe/engine/device.hpp"
 
 namespace caffe::engine {
-
-inline bool OnGpu() { return Caffe::mode() == Caffe::GPU; }
-
-// A blob's memory on the device of Caffe's current mode.
-
-inline const float* Data(const Blob<float>& blob) {
-  return OnGpu() ? blob.gpu_data() : blob.cpu_data();
-}
-
-inline float* MutableData(Blob<float>& blob) {
-  return OnGpu() ? blob.mutable_gpu_data() : blob.mutable_cpu_data();
-}
-
-inline float* MutableDiff(Blob<float>& blob) {
-  return OnGpu() ? blob.mutable_gpu_diff() : blob.mutable_cpu_diff();
-}
 
 /// A blob seen as (axis 0, axis 1, the rest).
 struct Dims {
@@ -43,46 +30,83 @@ inline Dims DimsOf(const Blob<float>& blob) {
   return {blob.shape(0), blob.shape(1), blob.count(2)};
 }
 
-/// The default is Caffe's form.
+/// The default is Caffe's own: NCHW, in float.
 struct Format {
   bool channels_last = false;
   Type type = Type::kFloat;
 };
 
+class Emitter;
+struct Tensor;
+/// Each is written by one instruction. Null stands for one that is left out.
+using Value = std::shared_ptr<Tensor>;
+
 struct Tensor {
-  enum Home {
-    kPool,
-    kBlob,       ///< To be read only.
-    kDoomedBlob  ///< And about to be overwritten, by a layer in place.
-  };
-
-  /// A view of a blob's data or diff.
-  static Tensor Of(const Blob<float>& blob, bool diff, bool writable);
-  static Tensor New(Device& device, Dims dims, Format format);
-
-  explicit operator bool() const { return memory != nullptr; }
-  void* values() const { return memory.get(); }
-  float* floats() const { return static_cast<float*>(values()); }
-
-  bool Has(Format other) const;
-  /// Whether nobody else will read it, so that it may be overwritten.
-  bool spare() const { return home == kPool && memory.use_count() == 1; }
-  /// For a tensor with its channels last.
-  ChannelLayout layout() const {
+  /// NCHW and NHWC are the same if there is one channel or one pixel.
+  bool Has(Format other) const {
+    return format.type == other.type &&
+           (format.channels_last == other.channels_last || dims.channels == 1 ||
+            dims.pixels == 1);
+  }
+  size_t bytes() const { return dims.count() * SizeOf(format.type); }
+  ChannelLayout by_channel() const {
     return {dims.images * dims.pixels, dims.channels, format.type};
   }
-
-  void CopyTo(Device& device, const Tensor& other) const;
-  /// Leaves the values in the blob too, in Caffe's form.
-  void Show(Device& device, const Blob<float>& blob, bool diff);
+  ChannelLayout flat() const {
+    return {static_cast<int>(dims.count()), 1, format.type};
+  }
 
   Dims dims;
   Format format;
+  /// If set, the tensor is this blob's data or diff. Otherwise it is in the
+  /// pool.
+  Blob<float>* blob = nullptr;
+  bool diff = false;
+
+  /// The first layer whose backward pass reads it, and so the last to run.
+  int saved_for = kNotSaved;
+  static constexpr int kNotSaved = INT_MAX;
+  /// If set, a backward pass may save `sources` and make the tensor again.
+  std::function<Value(Emitter&)> recompute;
+  std::vector<Value> sources;
+
+  // The executor sets these while the tensor lives.
   Memory memory;
-  Home home = kPool;
-  const SyncedMemory* shown_in = nullptr;
-  /// If set, it makes the same values again, from what is saved in any case.
-  std::function<Tensor()> remake;
+  void* address = nullptr;
+};
+
+/// For use while an instruction runs.
+template <typename T = void>
+T* Address(const Value& value) {
+  return value ? static_cast<T*>(value->address) : nullptr;
+}
+
+/// Tells whether anyone, such as a script, may have written to a blob since.
+class Stamp {
+ public:
+  explicit Stamp(const Blob<float>& blob)
+      : blob_(&blob),
+        memory_(blob.data()),
+        writes_(blob.data()->writes()),
+        exposed_(IsExposed()) {}
+
+  bool Holds() const {
+    return !exposed_ && blob_->data() == memory_ &&
+           memory_->writes() == writes_;
+  }
+
+ private:
+  /// A NumPy view, or the lender of borrowed memory, can write uncounted.
+  bool IsExposed() const {
+    const long owners = memory_->cpu_owner().use_count();
+    return owners > 1 ||
+           (!owners && memory_->head() == SyncedMemory::HEAD_AT_CPU);
+  }
+
+  const Blob<float>* blob_;
+  shared_ptr<SyncedMemory> memory_;
+  size_t writes_;
+  bool exposed_;
 };
 
 }  // namespace caffe::engine

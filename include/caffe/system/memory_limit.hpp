@@ -2,6 +2,7 @@
 #define CAFFE_SYSTEM_MEMORY_LIMIT_HPP_
 
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 // Linux grants memory that it does not have, and kills the process that uses
@@ -20,9 +21,10 @@ void RequireMemory(size_t bytes, bool on_gpu = false);
 void ClaimMemory(size_t bytes, bool on_gpu = false);
 
 /// For the blobs that a pass through layers start to end will fill, and in
-/// training for their gradients.
+/// training for their gradients. `fills_tops` can leave layers out.
 template <typename Dtype>
-void CheckPassFits(Net<Dtype>& net, int start, int end);
+void CheckPassFits(Net<Dtype>& net, int start, int end,
+                   const std::function<bool(int)>& fills_tops = nullptr);
 
 /// For the parameters' gradients and the solver's history.
 template <typename Dtype>

@@ -1,37 +1,43 @@
-#include "caffe/engine/fusion.hpp"
+// Which layers the engine runs, and which of them it fuses into one op.
 
 #include <algorithm>
 #include <typeinfo>
 
+#include "caffe/engine/graph.hpp"
 #include "caffe/forks/permutation_layers.hpp"
+#include "caffe/layers/activation_layer.hpp"
 #include "caffe/layers/batch_norm_layer.hpp"
+#include "caffe/layers/clip_layer.hpp"
 #include "caffe/layers/concat_layer.hpp"
 #include "caffe/layers/eltwise_layer.hpp"
+#include "caffe/layers/layer_norm_layer.hpp"
 #include "caffe/layers/prelu_layer.hpp"
 #include "caffe/layers/scale_layer.hpp"
+#include "caffe/layers/sigmoid_layer.hpp"
 #include "caffe/layers/slice_layer.hpp"
 #include "caffe/layers/split_layer.hpp"
+#include "caffe/layers/swish_layer.hpp"
 
 namespace caffe::engine {
 namespace {
 
-/// Takes a net's layers into a stage, one after another.
-class StageBuilder {
+/// Takes a net's layers into a node, one after another.
+class NodeBuilder {
  public:
-  StageBuilder(const Graph& graph, int first, int last)
-      : graph_(graph), net_(graph.net), limit_(last) {
-    stage.first = first;
-    stage.last = first - 1;
+  NodeBuilder(const Graph& graph, int first, int last)
+      : graph(graph), net_(graph.net), limit_(last) {
+    node.first = first;
+    node.last = first - 1;
   }
 
   /// The next layer, if it is exactly this class, passes the test and can join.
   template <typename Kind, typename Test>
   Kind* Take(const Test& test) {
-    const int i = stage.last + 1;
+    const int i = node.last + 1;
     if (i > limit_) return nullptr;
     Layer<float>& layer = *net_.layers()[i];
     if (typeid(layer) != typeid(Kind) || !test(layer.layer_param()) ||
-        HasLoss(i) || (i > stage.first && !Joins(i))) {
+        HasLoss(i) || (!empty() && !Joins(i))) {
       return nullptr;
     }
     Add(i);
@@ -43,10 +49,10 @@ class StageBuilder {
     return Take<Kind>([](const LayerParameter&) { return true; });
   }
 
-  bool empty() const { return stage.last < stage.first; }
+  bool empty() const { return node.last < node.first; }
 
-  Stage stage;
-  bool folds = false;  ///< Only layers with no backward pass may join.
+  const Graph& graph;
+  Node node;
 
  private:
   bool HasLoss(int i) const {
@@ -56,44 +62,45 @@ class StageBuilder {
     return false;
   }
 
-  /// Which of layer i's bottoms the stage has written, or their number.
+  /// Which of layer i's bottoms the node has written, or their number.
   size_t Link(int i) const {
     const std::vector<int>& bottoms = net_.bottom_ids(i);
     if (empty()) return bottoms.size();
-    return std::find(bottoms.begin(), bottoms.end(), stage.tops[0].blob) -
+    return std::find(bottoms.begin(), bottoms.end(), node.tops[0].blob) -
            bottoms.begin();
   }
 
-  /// Whether the values between the stage and layer i need never exist.
+  /// Whether the values between the node and layer i need never exist.
   bool Joins(int i) const {
     const size_t link = Link(i);
-    if (link == net_.bottom_ids(i).size() || (folds && graph_.trains(i)) ||
-        (graph_.trains(i - 1) && !graph_.wants(i, link))) {
+    // A node has one backward pass, which runs through all its layers or none.
+    const bool trains = graph.trains(i);
+    if (link == net_.bottom_ids(i).size() || trains != graph.trains(i - 1) ||
+        trains != graph.wants(i, link)) {
       return false;
     }
-    const int blob = stage.tops[0].blob;
-    if (!graph_.watched[blob]) return true;
-    // A watched blob shows its last values, and the gradient of its first.
+    const int blob = node.tops[0].blob;
+    if (!graph.watched(blob)) return true;
+    // Layers in place leave their final output in the blob's data, and the
+    // gradient of their first input in its diff. Fused, they must do the same.
     return net_.top_ids(i)[0] == blob &&
-           (!graph_.trains(i) || (stage.in_place && stage.bottoms[0].wanted ==
-                                                        graph_.wants(i, link)));
+           (!trains || (node.in_place && node.bottoms[0].wanted));
   }
 
   void Add(int i) {
     const std::vector<int>& bottoms = net_.bottom_ids(i);
     const size_t link = Link(i);
-    stage.in_place = (empty() || stage.in_place) && bottoms == net_.top_ids(i);
+    node.in_place = (empty() || node.in_place) && bottoms == net_.top_ids(i);
     for (size_t k = 0; k < bottoms.size(); ++k) {
-      if (k != link) stage.bottoms.push_back({bottoms[k], graph_.wants(i, k)});
+      if (k != link) node.bottoms.push_back({bottoms[k], i, graph.wants(i, k)});
     }
-    stage.tops.clear();
-    for (const int top : net_.top_ids(i)) stage.tops.push_back({top});
-    stage.last = i;
+    node.tops.clear();
+    for (const int top : net_.top_ids(i)) node.tops.push_back({top, i});
+    node.last = i;
   }
 
-  const Graph& graph_;
   const Net<float>& net_;
-  int limit_;
+  const int limit_;
 };
 
 bool IsPlainSum(const LayerParameter& layer) {
@@ -108,33 +115,56 @@ bool IsByChannel(const LayerParameter& layer) {
          layer.scale_param().num_axes() == 1;
 }
 
-Chain TakeChain(StageBuilder& builder) {
+bool IsGate(const LayerParameter& layer) {
+  return layer.bottom_size() == 2 && layer.scale_param().axis() == 0 &&
+         !layer.scale_param().bias_term() && layer.top(0) != layer.bottom(0);
+}
+
+Layer<float>* TakeOtherActivation(NodeBuilder& builder) {
+  if (auto* layer = builder.Take<ActivationLayer<float>>()) return layer;
+  if (auto* layer = builder.Take<ClipLayer<float>>()) return layer;
+  // Caffe's backward pass of these two reads the top, which a script may have
+  // changed unless the net shares its memory. The engine's reads the bottom.
+  const auto unseen = [&](const LayerParameter&) {
+    return builder.graph.shares_memory ||
+           !builder.graph.trains(builder.node.last + 1);
+  };
+  if (auto* layer = builder.Take<SigmoidLayer<float>>(unseen)) return layer;
+  return builder.Take<SwishLayer<float>>(unseen);
+}
+
+/// With `folds`, the chain follows a convolution in inference.
+Chain TakeChain(NodeBuilder& builder, bool folds) {
   Chain chain;
   chain.norm = builder.Take<BatchNormLayer<float>>(
-      [&](auto& layer) { return !builder.folds || !Measures(layer); });
+      [&](auto& layer) { return !folds || !UsesBatchStatistics(layer); });
   chain.scale = builder.Take<ScaleLayer<float>>(IsByChannel);
   chain.sum = builder.Take<EltwiseLayer<float>>(IsPlainSum);
-  chain.relu = builder.Take<ReLU>([&](auto& layer) {
+  chain.activation = builder.Take<ReLU>([&](auto& layer) {
     return builder.empty() || layer.relu_param().negative_slope() >= 0;
   });
-  if (!builder.folds && !chain.sum && !chain.relu) {
+  if (!chain.activation && !chain.sum && !folds) {
+    chain.activation = TakeOtherActivation(builder);
     chain.prelu = builder.Take<PReLULayer<float>>([&](auto& layer) {
-      return builder.empty() || !layer.prelu_param().channel_shared();
+      return !chain.activation &&
+             (builder.empty() || !layer.prelu_param().channel_shared());
     });
   }
+  if (chain.activation)
+    chain.function = *ActivationOf(chain.activation->layer_param());
   return chain;
 }
 
-std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
-                           Device& device) {
-  const int first = builder.stage.first;
+std::unique_ptr<Op> TakeOp(NodeBuilder& builder) {
+  const Graph& graph = builder.graph;
+  const int first = builder.node.first;
   const auto single = [](auto& layer) { return layer.top_size() == 1; };
   if (auto* layer = builder.Take<Convolution>(single)) {
-    builder.folds = !graph.trains(first) && device.packs_weights();
-    return MakeConvolution(*layer, builder.folds ? TakeChain(builder) : Chain(),
-                           device, graph.precision);
+    const bool folds = !graph.trains(first) && graph.device.packs_weights();
+    return MakeConvolution(*layer, folds ? TakeChain(builder, true) : Chain(),
+                           graph.device, graph.precision);
   }
-  const Chain chain = TakeChain(builder);
+  const Chain chain = TakeChain(builder, false);
   if (!builder.empty()) return MakeChain(chain);
   if (auto* layer = builder.Take<Pooling>([&](auto& layer) {
         return single(layer) &&
@@ -142,15 +172,17 @@ std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
       })) {
     return MakePooling(*layer);
   }
-  if (builder.Take<SplitLayer<float>>()) {
-    return MakeSplit(*graph.net.bottom_vecs()[first][0],
-                     graph.net.top_vecs()[first]);
-  }
+  if (auto* layer = builder.Take<LayerNormLayer<float>>())
+    return MakeLayerNorm(*layer);
+  if (builder.Take<ScaleLayer<float>>(IsGate)) return MakeGate();
+  const Blobs& bottoms = graph.net.bottom_vecs()[first];
+  if (builder.Take<SplitLayer<float>>())
+    return MakeSplit(*bottoms[0], graph.net.top_vecs()[first]);
   if (auto* layer = builder.Take<ShuffleChannelLayer<float>>()) {
-    return MakeShuffle(layer->layer_param().shuffle_channel_param().group());
+    return MakeShuffleChannel(
+        layer->layer_param().shuffle_channel_param().group());
   }
   // Vectors gain nothing here, and Caffe shares a lone blob's memory.
-  const Blobs& bottoms = graph.net.bottom_vecs()[first];
   if (bottoms.empty() || bottoms[0]->num_axes() < 3) return nullptr;
   if (builder.Take<ConcatLayer<float>>([](auto& layer) {
         const ConcatParameter& param = layer.concat_param();
@@ -162,18 +194,18 @@ std::unique_ptr<Op> TakeOp(StageBuilder& builder, const Graph& graph,
         return layer.top_size() > 1 && param.axis() == 1 &&
                param.slice_dim() == 1;
       })) {
-    return MakeRegrouping();
+    return MakeConcatOrSlice(graph.net.layers()[first]->type());
   }
   return nullptr;
 }
 
 }  // namespace
 
-Stage StageAt(const Graph& graph, Device& device, int first, int last) {
-  StageBuilder builder(graph, first, last);
-  builder.stage.op = TakeOp(builder, graph, device);
-  builder.stage.last = std::max(builder.stage.last, first);
-  return std::move(builder.stage);
+Node Fuse(const Graph& graph, int first, int last) {
+  NodeBuilder builder(graph, first, last);
+  builder.node.op = TakeOp(builder);
+  builder.node.last = std::max(builder.node.last, first);
+  return std::move(builder.node);
 }
 
 }  // namespace caffe::engine

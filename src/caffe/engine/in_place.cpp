@@ -17,7 +17,7 @@ bool IsOneOf(const LayerParameter& layer,
 }
 
 bool RunsInPlace(const LayerParameter& layer) {
-  // In place, these take the side of the bend from the output's sign.
+  // In place, these take their mask from the output's sign.
   if (layer.type() == "ReLU") return layer.relu_param().negative_slope() >= 0;
   if (layer.type() == "ELU") return layer.elu_param().alpha() >= 0;
   return IsOneOf(

@@ -26,6 +26,14 @@ size_t MemoryPool::capacity() const {
   return total;
 }
 
+size_t MemoryPool::idle() const {
+  size_t total = 0;
+  for (const Chunk& chunk : chunks_) {
+    for (const auto [offset, room] : chunk.gaps) total += room;
+  }
+  return total;
+}
+
 void MemoryPool::Grow(size_t size) {
   // Idle chunks were too small, so the new one takes their place. The capacity
   // never falls, and so it settles.

@@ -47,7 +47,8 @@ void ClaimMemory(size_t bytes, bool on_gpu) {
 }
 
 template <typename Dtype>
-void CheckPassFits(Net<Dtype>& net, int start, int end) {
+void CheckPassFits(Net<Dtype>& net, int start, int end,
+                   const std::function<bool(int)>& fills_tops) {
   // A script may have enlarged an input without telling the layers.
   const auto is_large = [](const Blob<Dtype>* input) {
     return input->count() * sizeof(Dtype) >= kBytesWorthALook / 4;
@@ -72,7 +73,8 @@ void CheckPassFits(Net<Dtype>& net, int start, int end) {
   for (int i = start; i <= end; ++i) {
     // These show their bottom's or their prefetched memory.
     const string type = net.layers()[i]->type();
-    if (type == "Split" || type == "Flatten" || net.bottom_vecs()[i].empty()) {
+    if (type == "Split" || type == "Flatten" || net.bottom_vecs()[i].empty() ||
+        (fills_tops && !fills_tops(i))) {
       continue;
     }
     for (const Blob<Dtype>* top : net.top_vecs()[i]) {
@@ -91,8 +93,10 @@ void CheckUpdateFits(const vector<Blob<Dtype>*>& parameters) {
   RequireMemory(2 * values * sizeof(Dtype), Caffe::mode() == Caffe::GPU);
 }
 
-template void CheckPassFits(Net<float>&, int, int);
-template void CheckPassFits(Net<double>&, int, int);
+template void CheckPassFits(Net<float>&, int, int,
+                            const std::function<bool(int)>&);
+template void CheckPassFits(Net<double>&, int, int,
+                            const std::function<bool(int)>&);
 template void CheckUpdateFits(const vector<Blob<float>*>&);
 template void CheckUpdateFits(const vector<Blob<double>*>&);
 

@@ -15,9 +15,7 @@ class CpuDevice final : public Device {
   bool packs_weights() const override { return true; }
   /// That costs little more than fetching the result from memory.
   bool recomputes_maps() const override { return true; }
-  bool CanConvolve(const ConvShape& shape) override {
-    return !TripsOneDnn(shape);
-  }
+  bool CanConvolve(const ConvShape&) override { return true; }
   std::unique_ptr<Convolver> MakeConvolver(const ConvShape& shape) override {
     return MakeCpuConvolver(shape);
   }
@@ -45,6 +43,8 @@ class CpuDevice final : public Device {
 void TransposeFloats(int rows, int columns, const float* from,
                      int64_t from_pitch, float* to, int64_t to_pitch);
 void AddFloats(int64_t count, const float* term, float* sum);
+/// Adds the transpose of a dense matrix.
+void AddTransposed(int rows, int columns, const float* term, float* sum);
 void RoundFloats(int count, const float* from, Bfloat* to);
 
 }  // namespace caffe::engine

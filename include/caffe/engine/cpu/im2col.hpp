@@ -1,5 +1,5 @@
-// A patch is the input under the kernel at one output pixel: its pixels in
-// order, with zeros for those in the padding.
+// A patch is the input under the kernel at one output pixel: for each group of
+// channels, its pixels in order, with zeros for those in the padding.
 
 #ifndef CAFFE_ENGINE_CPU_IM2COL_HPP_
 #define CAFFE_ENGINE_CPU_IM2COL_HPP_

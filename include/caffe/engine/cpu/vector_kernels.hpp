@@ -29,7 +29,31 @@ struct PanelProduct {
   Ahead ahead[2];
 };
 
+/// One row of a depthwise convolution, each channel by itself:
+///
+///     out[t] = sum over runs and k < width of weights[k] in[t stride + k]
+struct Correlation {
+  static constexpr int kMostWidth = 7, kMostStride = 2;
+  /// Neighbouring taps. in[q] is read only for q from `begin` to `end`.
+  struct Run {
+    const void* in;
+    int begin, end;
+    float* weights;
+  };
+
+  Type type;
+  int channels, outputs, width, stride;
+  int64_t in_pitch, out_pitch, weight_pitch;  ///< In values.
+  const Run* runs;
+  int run_count;
+  void* out;
+  Finish finish;
+};
+
 struct VectorKernels {
+  void (*correlate)(const Correlation& row);
+  /// Reads `out` as its gradient, and adds the weights' gradient to `weights`.
+  void (*correlate_weights)(const Correlation& row);
   void (*multiply)(const PanelProduct& product);
   /// Packs a matrix that is not transposed.
   void (*pack)(const Matrix& from, const Panels& to);

@@ -42,6 +42,7 @@ struct Lines {
 /// dx = gain dv - offset - tilt (x - mean), and the rest as in Coefficients.
 struct Lanes {
   float *mean, *gain, *bias, *slope, *offset, *tilt;
+  float b;  ///< The activation's second setting. Its first is the slope.
 };
 
 constexpr int kSums = 3;
@@ -72,7 +73,7 @@ class Sweep {
         width_(Width(channels_)),
         shares_(count_ < kWorthThreads ? 1 : omp_get_max_threads()) {
     const auto a = HostScratch(std::vector(6, sizeof(float) * width_));
-    lanes = {a[0], a[1], a[2], a[3], a[4], a[5]};
+    lanes = {a[0], a[1], a[2], a[3], a[4], a[5], map.activation.b};
     SpreadMap(map, channels_, lanes);
     std::fill_n(lanes.offset, width_, 0.f);
     std::fill_n(lanes.tilt, width_, 0.f);
@@ -167,7 +168,7 @@ KERNELS_SIMD_CLONES void Moments(const Lines lines, const float* mean,
   });
 }
 
-template <typename T, bool kAdds>
+template <typename T, typename F, bool kAdds>
 KERNELS_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
                                   const T* addend, T* y) {
   for (int64_t at = lines.begin; at < lines.end; at += lines.width) {
@@ -176,41 +177,46 @@ KERNELS_SIMD_CLONES void MapLines(const Lines lines, const Lanes k, const T* x,
     for (int j = 0; j < size; ++j) {
       float v = (Load(x[at + j]) - k.mean[j]) * k.gain[j] + k.bias[j];
       if (kAdds) v += Load(addend[at + j]);
-      Store(Relu(v, k.slope[j]), y[at + j]);
+      Store(F::Value(v, {0, k.slope[j], k.b}), y[at + j]);
     }
   }
 }
 
-enum Written { kNothing, kDx, kDv };
+using kernels::activations::ReLU;
 
-/// Sums dv, dv (x - mean) and the slope's gradient. Only kDv reads y.
-template <typename T, bool kSum, Written kWritten>
+enum Written { kNothing, kDx, kDv, kDvByOutput };
+
+/// Sums dv, dv (x - mean) and the slope's gradient. Only the last reads y.
+template <typename T, bool kSum, Written kWritten, typename F = ReLU>
 KERNELS_SIMD_CLONES void Gradients(const Lines lines, const Lanes k, const T* x,
                                    const T* y, const T* dy, const Sums sums,
                                    T* out) {
-  float *all = sums[0], *dots = sums[1], *bends = sums[2];
+  float *all = sums[0], *dots = sums[1], *slope_diffs = sums[2];
   const int64_t width = lines.width;
   lines.ForEachGroup([=](int64_t at, int size, auto count) KERNELS_INLINED {
 #pragma GCC ivdep
     for (int j = 0; j < size; ++j) {
       const float mean = k.mean[j], gain = k.gain[j], bias = k.bias[j];
       const float slope = k.slope[j], offset = k.offset[j], tilt = k.tilt[j];
-      float sum = -0.f, dot = -0.f, bend = -0.f;
+      float sum = -0.f, dot = -0.f, slope_diff = -0.f;
+#pragma GCC unroll 4
       for (int line = 0; line < count(); ++line) {
         const int64_t i = at + line * width + j;
         const float centered = Load(x[i]) - mean;
-        const float v = kWritten == kDv ? Load(y[i]) : centered * gain + bias;
-        const float diff = Load(dy[i]), dv = ReluGradient(diff, v, slope);
+        const float v =
+            kWritten == kDvByOutput ? Load(y[i]) : centered * gain + bias;
+        const float diff = Load(dy[i]),
+                    dv = diff * F::Slope(v, {0, slope, k.b});
         sum += dv;
         dot += dv * centered;
-        bend += diff * (v > 0 ? 0 : v);
+        slope_diff += diff * (v > 0 ? 0 : v);
         const float dx = gain * dv - (kSum ? 0 : offset + tilt * centered);
-        if (kWritten != kNothing) Store(kWritten == kDv ? dv : dx, out[i]);
+        if (kWritten != kNothing) Store(kWritten == kDx ? dx : dv, out[i]);
       }
       if (!kSum) continue;
       all[j] += sum;
       dots[j] += dot;
-      bends[j] += bend;
+      slope_diffs[j] += slope_diff;
     }
   });
 }
@@ -252,7 +258,13 @@ void MapBackwardAs(ChannelLayout layout, const ChannelMap& map, bool measured,
   if (measured || diffs.scale || diffs.bias || diffs.slopes || dv) {
     const bool at_once = dx && !measured && !dv;
     const std::vector<double> totals = sweep.Sum([&](Lines lines, Sums sums) {
-      dv ? Gradients<T, true, kDv>(lines, lanes, x, y, dy, sums, dv)
+      if (dv && !y) {
+        return kernels::WithActivation(map.activation.row, [&](auto f) {
+          Gradients<T, true, kDv, decltype(f)>(lines, lanes, x, y, dy, sums,
+                                               dv);
+        });
+      }
+      dv ? Gradients<T, true, kDvByOutput>(lines, lanes, x, y, dy, sums, dv)
       : at_once
           ? Gradients<T, true, kDx>(lines, lanes, x, y, dy, sums, dx)
           : Gradients<T, true, kNothing>(lines, lanes, x, y, dy, sums, dx);
@@ -272,7 +284,7 @@ void MapBackwardAs(ChannelLayout layout, const ChannelMap& map, bool measured,
     for (float* lane : {lanes.slope, lanes.offset, lanes.tilt})
       sweep.Repeat(lane);
   }
-  if (!dx) return;
+  if (!dx || (dx == dv && !map.mean && !map.scale)) return;
   sweep.Run([&](Lines lines) {
     Gradients<T, false, kDx>(lines, lanes, x, y, dv ? dv : dy, {}, dx);
   });
@@ -308,8 +320,11 @@ void CpuDevice::Map(ChannelLayout layout, const ChannelMap& map, const void* x,
             *more = static_cast<const T*>(addend);
     T* out = static_cast<T*>(y);
     sweep.Run([&](Lines lines) {
-      more ? MapLines<T, true>(lines, sweep.lanes, in, more, out)
-           : MapLines<T, false>(lines, sweep.lanes, in, more, out);
+      if (more)
+        return MapLines<T, ReLU, true>(lines, sweep.lanes, in, more, out);
+      kernels::WithActivation(map.activation.row, [&](auto f) {
+        MapLines<T, decltype(f), false>(lines, sweep.lanes, in, more, out);
+      });
     });
   });
 }

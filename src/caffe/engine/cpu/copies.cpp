@@ -190,6 +190,13 @@ void AddFloats(int64_t count, const float* term, float* sum) {
   AddPiece(count, term, sum);
 }
 
+void AddTransposed(int rows, int columns, const float* term, float* sum) {
+  thread_local std::vector<float> transposed;
+  transposed.resize(rows * columns);
+  TransposeMatrix(rows, columns, term, columns, transposed.data(), rows);
+  AddPiece(rows * columns, transposed.data(), sum);
+}
+
 void RoundFloats(int count, const float* from, Bfloat* to) {
   ConvertPiece(count, from, to);
 }

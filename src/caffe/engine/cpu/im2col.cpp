@@ -23,11 +23,12 @@ KERNELS_INLINE void CopyRun(char* to, const char* from, size_t bytes) {
   }
 }
 
-/// The patches of one row of an image's outputs.
+/// One group's part of the patches of one row of an image's outputs.
 KERNELS_SIMD_CLONES void GatherRow(const ConvShape s, int row,
                                    const char* image, char* patches) {
   const int64_t pixel = s.in_channels * SizeOf(s.type);
-  const int64_t line = s.kernel[1] * pixel, patch = s.kernel[0] * line;
+  const int64_t own = pixel / s.groups, line = s.kernel[1] * own;
+  const int64_t patch = s.groups * s.kernel[0] * line;
   for (int i = 0; i < s.kernel[0]; ++i) {
     const int h = row * s.stride[0] - s.pad[0] + i * s.dilation[0];
     const bool inside = h >= 0 && h < s.in[0];
@@ -35,7 +36,7 @@ KERNELS_SIMD_CLONES void GatherRow(const ConvShape s, int row,
     for (int column = 0; column < s.out[1]; ++column, to += patch) {
       const int left = column * s.stride[1] - s.pad[1];
       const int64_t at = (int64_t{h} * s.in[1] + left) * pixel;
-      if (inside && s.dilation[1] == 1 && left >= 0 &&
+      if (inside && s.groups == 1 && s.dilation[1] == 1 && left >= 0 &&
           left + s.kernel[1] <= s.in[1]) {
         CopyRun(to, image + at, line);
         continue;
@@ -44,7 +45,7 @@ KERNELS_SIMD_CLONES void GatherRow(const ConvShape s, int row,
       for (int j = 0; inside && j < s.kernel[1]; ++j) {
         const int step = j * s.dilation[1];
         if (left + step < 0 || left + step >= s.in[1]) continue;
-        CopyRun(to + j * pixel, image + (at + step * pixel), pixel);
+        CopyRun(to + j * own, image + (at + step * pixel), own);
       }
     }
   }
@@ -96,26 +97,32 @@ void Im2Col(const ConvShape& s, int images, const void* x, void* patches) {
   const int64_t each =
       int64_t{s.out[1]} * s.kernel[0] * s.kernel[1] * s.in_channels;
   ParallelFor(rows, rows * each, [&](int64_t i) {
-    GatherRow(
-        s, i % s.out[0],
-        static_cast<const char*>(At(x, s.type, i / s.out[0] * s.in_image())),
-        static_cast<char*>(At(patches, s.type, i * each)));
+    for (int g = 0; g < s.groups; ++g) {
+      const int64_t image =
+          i / s.out[0] * s.in_image() + g * s.in_channels / s.groups;
+      GatherRow(
+          s, i % s.out[0], static_cast<const char*>(At(x, s.type, image)),
+          static_cast<char*>(
+              At(patches, s.type, i * each + g * each / s.out[1] / s.groups)));
+    }
   });
 }
 
 void Col2Im(const ConvShape& s, int images, const float* patches, void* x,
             bool adds) {
-  const int64_t line = s.kernel[1] * s.in_channels, patch = s.kernel[0] * line;
+  const int64_t own = s.in_channels / s.groups, line = s.kernel[1] * own;
+  const int64_t patch = s.groups * s.kernel[0] * line;
   const auto rows = Copies(s, 0, s.out[1] * patch, line);
-  const auto columns = Copies(s, 1, patch, s.in_channels);
+  const auto columns = Copies(s, 1, patch, own);
   WithType(s.type, [&](auto type) {
     ParallelFor(images * s.in[0], images * s.in_image(), [&](int64_t i) {
+      const float* image = patches + i / s.in[0] * s.out[0] * s.out[1] * patch;
+      auto* to = static_cast<decltype(type)*>(x) + i * s.in[1] * s.in_channels;
       for (int w = 0; w < s.in[1]; ++w) {
-        SumPixel(
-            s.in_channels, rows[i % s.in[0]], columns[w],
-            patches + i / s.in[0] * s.out[0] * s.out[1] * patch,
-            static_cast<decltype(type)*>(x) + (i * s.in[1] + w) * s.in_channels,
-            adds);
+        for (int g = 0; g < s.groups; ++g, to += own) {
+          SumPixel(own, rows[i % s.in[0]], columns[w],
+                   image + g * s.kernel[0] * line, to, adds);
+        }
       }
     });
   });

@@ -150,11 +150,13 @@ __global__ void MapValues(ChannelLayout layout, ChannelMap map, const T* x,
                           const T* addend, T* y) {
   const Walk walk(layout);
   const Coefficients k(map, walk.safe_channel());
-  for (unsigned j = walk.first; j < walk.end; j += walk.step) {
-    const unsigned i = walk.at(j);
-    const float v = Affine(k, Load(x[i])) + (addend ? Load(addend[i]) : 0);
-    Store(Relu(v, k.slope), y[i]);
-  }
+  kernels::WithActivation(map.activation.row, [&](auto f) {
+    for (unsigned j = walk.first; j < walk.end; j += walk.step) {
+      const unsigned i = walk.at(j);
+      const float v = Affine(k, Load(x[i])) + (addend ? Load(addend[i]) : 0);
+      Store(f.Value(v, {0, k.slope, map.activation.b}), y[i]);
+    }
+  });
 }
 
 /// Leaves each channel's totals as its first part.
@@ -167,16 +169,18 @@ __global__ void SumGradients(ChannelLayout layout, ChannelMap map, const T* x,
   T* gated = static_cast<T*>(diffs.v);
   const Coefficients k(map, walk.safe_channel());
   GradientSums sums{};
-  for (unsigned j = walk.first; j < walk.end; j += walk.step) {
-    const unsigned i = walk.at(j);
-    const float value = Load(x[i]), diff = Load(dy[i]);
-    const float v = y ? Load(y[i]) : Affine(k, value),
-                dv = ReluGradient(diff, v, k.slope);
-    if (y) Store(dv, gated[i]);
-    sums.dv += dv;
-    sums.dv_z += dv * (value - k.mean);
-    sums.slope += diff * (v > 0 ? 0 : v);
-  }
+  kernels::WithActivation(map.activation.row, [&](auto f) {
+    for (unsigned j = walk.first; j < walk.end; j += walk.step) {
+      const unsigned i = walk.at(j);
+      const float value = Load(x[i]), diff = Load(dy[i]);
+      const float v = y ? Load(y[i]) : Affine(k, value),
+                  dv = diff * f.Slope(v, {0, k.slope, map.activation.b});
+      if (gated) Store(dv, gated[i]);
+      sums.dv += dv;
+      sums.dv_z += dv * (value - k.mean);
+      sums.slope += diff * (v > 0 ? 0 : v);
+    }
+  });
   sums.dv = walk.Sum(sums.dv);
   sums.dv_z = walk.Sum(sums.dv_z) * k.inverse_deviation;
   if (map.slopes) sums.slope = walk.Sum(sums.slope);
@@ -210,7 +214,8 @@ __global__ void InputGradients(ChannelLayout layout, ChannelMap map,
   for (unsigned j = walk.first; j < walk.end; j += walk.step) {
     const unsigned i = walk.at(j);
     const float value = Load(x[i]);
-    const float dv = ReluGradient(Load(dy[i]), Affine(k, value), k.slope);
+    const float dv = Load(dy[i]) * kernels::activations::ReLU::Slope(
+                                       Affine(k, value), {0, k.slope});
     Store(k.gain * (totals ? dv - offset - tilt * (value - k.mean) : dv),
           dx[i]);
   }

@@ -223,7 +223,7 @@ class CudaDevice : public Device {
       }
       if (!diffs.x) return;
       ChannelMap rest = map;
-      if (diffs.v) rest.slope = 1, diff = static_cast<const T*>(diffs.v);
+      if (diffs.v) rest.activation = {}, diff = static_cast<const T*>(diffs.v);
       Push(InputGradients<T>, GridFor(layout, false), layout, rest,
            measured ? parts : nullptr, in, diff, static_cast<T*>(diffs.x));
     });

@@ -1,10 +1,11 @@
-// BatchNorm, Scale, Eltwise's sum and ReLU or PReLU, alone or as one pass.
+// BatchNorm, Scale, Eltwise's sum and an activation, alone or as one pass.
 
 #include "caffe/engine/op.hpp"
+#include "caffe/layers/rows.hpp"
 
 namespace caffe::engine {
 
-bool Measures(const LayerParameter& layer) {
+bool UsesBatchStatistics(const LayerParameter& layer) {
   return layer.batch_norm_param().has_use_global_stats()
              ? !layer.batch_norm_param().use_global_stats()
              : layer.phase() == TRAIN;
@@ -17,18 +18,25 @@ ChannelMap Chain::Map(const float* statistics) const {
     map.variance = statistics + norm->blobs()[0]->count();
     map.eps = norm->layer_param().batch_norm_param().eps();
   }
-  if (scale) map.scale = Data(*scale->blobs()[0]);
-  if (scale && scale->blobs().size() > 1) map.bias = Data(*scale->blobs()[1]);
-  if (relu) map.slope = relu->layer_param().relu_param().negative_slope();
-  if (prelu) map.slopes = Data(*prelu->blobs()[0]);
+  if (scale) map.scale = Weights(scale, 0);
+  if (scale && scale->blobs().size() > 1) map.bias = Weights(scale, 1);
+  if (prelu) map.slopes = Weights(prelu, 0);
+  map.activation = function;
   return map;
 }
 
 void Chain::ReadStatistics(Device& device, float* statistics) const {
-  const auto& blobs = norm->blobs();
-  const int channels = blobs[0]->count();
-  device.ReadStatistics(channels, Data(*blobs[0]), Data(*blobs[1]),
-                        Data(*blobs[2]), statistics, statistics + channels);
+  const int channels = norm->blobs()[0]->count();
+  device.ReadStatistics(channels, Weights(norm, 0), Weights(norm, 1),
+                        Weights(norm, 2), statistics, statistics + channels);
+}
+
+std::string Chain::name() const {
+  std::string name;
+  for (Layer<float>* layer : {norm, scale, sum, activation, prelu}) {
+    if (layer) name += (name.empty() ? "" : "+") + string(layer->type());
+  }
+  return name;
 }
 
 namespace {
@@ -37,113 +45,138 @@ class ChainOp : public Op {
  public:
   explicit ChainOp(const Chain& chain)
       : chain_(chain),
-        shared_slope_(
-            chain.prelu &&
-            chain.prelu->layer_param().prelu_param().channel_shared()),
-        by_channel_(chain.norm || chain.scale ||
-                    (chain.prelu && !shared_slope_)),
-        // After a sum, only y tells the side of the bend.
-        gates_by_output_(
-            chain.relu && (chain.sum || !by_channel_) &&
-            chain.relu->layer_param().relu_param().negative_slope() >= 0),
+        by_channel_(
+            chain.norm || chain.scale ||
+            (chain.prelu &&
+             !chain.prelu->layer_param().prelu_param().channel_shared())),
+        rectifies_(chain.function.row == kernels::kRelu),
+        // The addend is not saved, so after a sum the ReLU's mask must come
+        // from the output. A lone ReLU does the same, as the next layer saves
+        // that too.
+        masks_by_output_(chain.activation && rectifies_ &&
+                         chain.function.a >= 0 && (chain.sum || !by_channel_)),
         needs_input_(by_channel_ || chain.prelu ||
-                     (chain.relu && !gates_by_output_)) {}
+                     (chain.activation && !masks_by_output_)) {}
 
   bool Covers(const std::vector<Dims>& bottoms) override {
     for (Layer<float>* layer : {chain_.norm, chain_.scale, chain_.prelu}) {
       if (layer && by_channel_ &&
-          layer->blobs()[0]->count() != bottoms[0].channels) {
+          layer->blobs()[0]->count() != bottoms[0].channels)
         return false;
-      }
     }
     return true;
   }
 
-  void Forward(Call& call) override {
-    const Dims dims = call.inputs[0].dims;
-    format_ = by_channel_ ? call.FormatFor(dims) : call.inputs[0].format;
-    const Tensor x = call.Take(0, format_, call.saves && needs_input_);
-    const Tensor addend = chain_.sum ? call.Sum(1, format_, false) : Tensor();
-    Tensor statistics;
-    if (chain_.norm) {
-      statistics = Tensor::New(call.device, {2, dims.channels, 1}, {});
-      chain_.measures()
-          ? BatchStatistics(call, x, statistics.floats())
-          : chain_.ReadStatistics(call.device, statistics.floats());
+  Gradient Forward(Emitter& e) override {
+    const Format format = by_channel_ ? e.ChannelsLast() : e.inputs[0]->format;
+    Value x = e.Read(0, format);
+    // Here Caffe's layers keep a copy, which no later write to the blob
+    // changes.
+    const bool in_place = e.scope.bottom(0) == e.scope.top(0);
+    if (e.trains && needs_input_ && x->blob && (chain_.norm || in_place)) {
+      e.Copy(e.inputs[0], x = e.Temporary(x->dims, format));
     }
-    if (call.saves) saved = {needs_input_ ? x : Tensor(), statistics, {}};
-    Tensor& y = call.Make(0, format_, x.spare() ? x : addend);
-    const auto map = [this, &device = call.device, x, statistics](
-                         const Tensor& addend, const Tensor& y) {
-      device.Map(LayoutOf(x), chain_.Map(statistics.floats()), x.values(),
-                 addend.values(), y.values());
-      return y;
-    };
-    map(addend, y);
-    if (call.saves && gates_by_output_) saved[kOutput] = y;
-    if (call.saves && call.once && call.device.recomputes_maps() &&
-        needs_input_ && !addend && y.home == Tensor::kPool) {
-      y.remake = [map, &device = call.device, dims, format = format_] {
-        return map({}, Tensor::New(device, dims, format));
+    const Value addend = chain_.sum ? e.Sum(1, format, false) : nullptr;
+    const Value statistics = chain_.norm ? e.Save(Statistics(e, x)) : nullptr;
+    const Value y = Map(e, x, statistics, addend, e.Write(0, format));
+    if (needs_input_) e.checkpoint = e.Save(x);
+    if (masks_by_output_) e.Save(y);
+    if (e.trains && e.shares_memory && e.device.recomputes_maps() &&
+        rectifies_ && needs_input_ && !addend && !y->blob) {
+      y->sources = {x, statistics};
+      y->recompute = [=](Emitter& e) {
+        return Map(e, x, statistics, nullptr, e.Temporary(x->dims, format));
       };
     }
-  }
-
-  void Backward(Call& call) override {
-    Tensor dy = call.Take(0, format_);
-    const void* given = dy.values();
-    const Tensor &x = saved[kInput], &y = saved[kOutput];
-    Tensor dv = !gates_by_output_ ? std::move(dy)
-                : !chain_.sum     ? call.Make(0, format_, dy)
-                // The terms' gradients must not be views of one's blob.
-                : dy.spare() ? Tensor{dy.dims, format_, dy.memory}
-                             : Tensor::New(call.device, dy.dims, format_);
-    for (size_t i = needs_input_; i < call.results.size(); ++i) {
-      call.results[i].tensor = dv;
-    }
-    const ChannelMap map = chain_.Map(saved[kStatistics].floats());
-    if (!needs_input_) {
-      if (!gates_by_output_) return;
-      return call.device.MapBackward(LayoutOf(dv), map, false, y.values(),
-                                     given, {dv.values()});
-    }
-    const Tensor& old = call.once && !dv.spare() ? x : dv;
-    const ChannelDiffs diffs{
-        call.results[0].wanted ? call.Make(0, format_, old).values() : nullptr,
-        Gradient(chain_.scale, 0),
-        Gradient(chain_.scale, 1),
-        Gradient(chain_.prelu, 0),
-        y.values(),
-        y ? dv.values() : nullptr};
-    call.device.MapBackward(LayoutOf(dv), map, diffs.x && chain_.measures(),
-                            x.values(), given, diffs);
+    return [=](Emitter& e) { Backward(e, format, x, statistics, y); };
   }
 
  private:
-  enum { kInput, kStatistics, kOutput };  // The plan replays from the first.
-
-  ChannelLayout LayoutOf(const Tensor& x) const {
-    if (by_channel_) return x.layout();
-    return {static_cast<int>(x.dims.count()), 1, x.format.type};
+  ChannelLayout LayoutOf(const Value& x) const {
+    return by_channel_ ? x->by_channel() : x->flat();
+  }
+  bool batch_statistics() const {
+    return chain_.norm && UsesBatchStatistics(chain_.norm->layer_param());
   }
 
-  void BatchStatistics(Call& call, const Tensor& x, float* statistics) const {
-    RunningStatistics stored;
-    if (!call.replay) {
-      const auto& blobs = chain_.norm->blobs();
-      stored = {MutableData(*blobs[0]), MutableData(*blobs[1]),
-                MutableData(*blobs[2]),
-                chain_.norm->layer_param()
-                    .batch_norm_param()
-                    .moving_average_fraction()};
+  Value Statistics(Emitter& e, const Value& x) const {
+    const Value statistics = e.Temporary({2, x->dims.channels, 1}, {});
+    Device& device = e.device;
+    if (!batch_statistics()) {
+      e.Emit("stored statistics", {}, {{statistics}}, [=, &device] {
+        chain_.ReadStatistics(device, Address<float>(statistics));
+      });
+      return statistics;
     }
-    call.device.BatchStatistics(x.layout(), x.values(), statistics,
-                                statistics + x.dims.channels, stored);
+    e.Emit("batch statistics", {x}, {{statistics}},
+           [=, &device, updates = !e.replays] {
+             const auto blob = [&](int i) {
+               return rows::MutableData(chain_.norm->blobs()[i].get());
+             };
+             const float decay = chain_.norm->layer_param()
+                                     .batch_norm_param()
+                                     .moving_average_fraction();
+             float* mean = Address<float>(statistics);
+             device.BatchStatistics(
+                 x->by_channel(), Address(x), mean, mean + x->dims.channels,
+                 updates ? RunningStatistics{blob(0), blob(1), blob(2), decay}
+                         : RunningStatistics());
+           })
+        .has_effects = !e.replays;
+    return statistics;
   }
 
-  Chain chain_;
-  bool shared_slope_, by_channel_, gates_by_output_, needs_input_;
-  Format format_;
+  Value Map(Emitter& e, Value x, Value statistics, Value addend,
+            Value y) const {
+    e.Emit(chain_.name(), {x, statistics, addend}, {{y, {x, addend}}},
+           [=, &device = e.device] {
+             device.Map(LayoutOf(x), chain_.Map(Address<float>(statistics)),
+                        Address(x), Address(addend), Address(y));
+           });
+    return y;
+  }
+
+  /// dv is the gradient at the activation's input, and so the addends' too.
+  void Backward(Emitter& e, Format format, Value x, Value statistics,
+                Value y) const {
+    const Value dy = e.Read(0, format);
+    const std::string name = chain_.name() + " backward";
+    Value dv = dy;
+    if (masks_by_output_)
+      dv = chain_.sum ? e.Temporary(dy->dims, format) : e.Write(0, format);
+    for (size_t i = needs_input_; i < e.outputs.size(); ++i)
+      e.outputs[i].value = dv;
+    if (!needs_input_) {
+      if (!masks_by_output_) return;
+      e.Emit(name, {y, dy}, {{dv, {dy}}}, [=, &device = e.device] {
+        device.MapBackward(y->flat(), chain_.Map(nullptr), false, Address(y),
+                           Address(dy), {Address(dv)});
+      });
+      return;
+    }
+
+    const Value dx = e.outputs[0].wanted ? e.Write(0, format) : nullptr;
+    std::vector<Instruction::Output> writes{{dx, {dy, x}}};
+    if (masks_by_output_) {
+      writes = {{dv, {dy}}, {dx, {x}}};
+    } else if (!rectifies_) {
+      // A costly slope is worked out once, and waits in dx for the second pass.
+      dv = dx ? dx : e.Temporary(dy->dims, format);
+      writes = {{dv, {dy}}};
+    }
+    if (!masks_by_output_) y = nullptr;
+    e.Emit(name, {x, statistics, y, dy}, writes, [=, &device = e.device] {
+       device.MapBackward(
+           LayoutOf(x), chain_.Map(Address<float>(statistics)),
+           dx && batch_statistics(), Address(x), Address(dy),
+           {Address(dx), WeightGradient(chain_.scale, 0),
+            WeightGradient(chain_.scale, 1), WeightGradient(chain_.prelu, 0),
+            Address(y), dv == dy ? nullptr : Address(dv)});
+     }).has_effects = chain_.scale || chain_.prelu;
+  }
+
+  const Chain chain_;
+  const bool by_channel_, rectifies_, masks_by_output_, needs_input_;
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include <omp.h>
 
+#include <algorithm>
 #include <optional>
-#include <tuple>
 
 #include "caffe/engine/op.hpp"
 
@@ -34,22 +34,6 @@ std::optional<ConvShape> Convolution::shape() {
 
 namespace {
 
-/// Changes whenever a blob's values may have.
-using Stamp = std::tuple<shared_ptr<SyncedMemory>, const void*, size_t>;
-
-/// Nothing if someone else, such as an array, holds one and may write unseen.
-std::vector<Stamp> StampsOf(std::initializer_list<Layer<float>*> layers) {
-  std::vector<Stamp> stamps;
-  for (Layer<float>* layer : layers) {
-    for (size_t i = 0; layer && i < layer->blobs().size(); ++i) {
-      const shared_ptr<SyncedMemory>& memory = layer->blobs()[i]->data();
-      stamps.emplace_back(memory, memory->cpu_data(), memory->writes());
-      if (memory->cpu_owner().use_count() != 1) return {};
-    }
-  }
-  return stamps;
-}
-
 class ConvolutionOp : public Op {
  public:
   ConvolutionOp(Convolution& layer, const Chain& tail, Device& device,
@@ -57,82 +41,117 @@ class ConvolutionOp : public Op {
       : layer_(layer), tail_(tail), device_(device), format_{true, precision} {}
 
   bool Covers(const std::vector<Dims>&) override {
-    stamps_.clear();
-    if (device_.packs_weights()) {
-      stamps_ = StampsOf({&layer_, tail_.norm, tail_.scale});
+    return layer_.shape() && device_.CanConvolve(Shape());
+  }
+
+  Gradient Forward(Emitter& e) override {
+    const Value x = e.Read(0, format_);
+    const Value addend = tail_.sum ? e.Sum(1, format_, false) : nullptr;
+    const Value y = e.Write(0, format_);
+    const std::string tail = tail_.name();
+    ConvShape shape = Shape();
+    shape.packed = !e.trains && device_.packs_weights();
+    e.Emit("Convolution" + (tail.empty() ? "" : "+" + tail), {x, addend},
+           {{y, {addend == x ? nullptr : addend}}}, [=] {
+             if (addend) MoveInto(addend, y);
+             Convolver& convolver = Prepare(shape);
+             const float* bias = !shape.bias     ? nullptr
+                                 : shape_.packed ? bias_.data()
+                                                 : Weights(&layer_, 1);
+             convolver.Forward(Address(x), Weights(&layer_, 0), bias,
+                               Address(y));
+           });
+    const bool learns = Learns(&layer_, 0);
+    const auto recompute = learns ? x->recompute : nullptr;
+    for (const Value& value : recompute ? x->sources : std::vector{x}) {
+      if (learns) e.Save(value);
     }
-    const bool alone = !(tail_.norm || tail_.scale || tail_.sum || tail_.relu);
-    std::optional<ConvShape> shape = layer_.shape();
-    if (!shape) return false;
-    shape->adds = tail_.sum;
-    shape->type = format_.type;
-    return (alone || !stamps_.empty()) && device_.CanConvolve(*shape);
-  }
-
-  void Forward(Call& call) override {
-    const Tensor x = call.Take(0, format_);
-    Prepare(call);
-    const Tensor addend = tail_.sum ? call.Sum(1, format_, false) : Tensor();
-    const Tensor& y = call.Make(0, format_, addend);
-    if (addend && addend.values() != y.values()) addend.CopyTo(call.device, y);
-    const float* bias = !shape_.bias    ? nullptr
-                        : shape_.packed ? bias_.data()
-                                        : Data(*layer_.blobs()[1]);
-    convolver_->Forward(x.values(), Data(*layer_.blobs()[0]), bias, y.values());
-    if (call.saves) saved = {x};
-    if (call.saves && x.remake) saved[0].memory.reset();
-  }
-
-  void Backward(Call& call) override {
-    const Tensor dy = call.Take(0, format_);
-    ChannelDiffs diffs;
-    diffs.bias = Gradient(&layer_, 1);
-    if (diffs.bias) {
-      call.device.MapBackward(dy.layout(), {}, false, dy.values(), dy.values(),
-                              diffs);
-    }
-    Tensor& dx = call.results[0].tensor;
-    const bool adds = bool(dx);
-    if (call.results[0].wanted && !adds) call.Make(0, format_);
-    float* dw = Gradient(&layer_, 0);
-    const Tensor x = dw && !saved[0] ? saved[0].remake() : saved[0];
-    convolver_->Backward(x.values(), Data(*layer_.blobs()[0]), dy.values(),
-                         dx.values(), adds, dw);
-  }
-
-  bool AddsTo(const Tensor& gradient) const override {
-    return convolver_->can_add() && gradient.Has(format_);
+    return [=](Emitter& e) {
+      Backward(e, shape, recompute ? recompute(e) : learns ? x : nullptr);
+    };
   }
 
  private:
-  void Prepare(Call& call) {
+  ConvShape Shape() const {
     ConvShape shape = *layer_.shape();
-    shape.type = call.precision;
-    shape.packed = !call.saves && !stamps_.empty();
+    shape.type = format_.type;
     shape.bias |= tail_.norm || tail_.scale;
     shape.adds = tail_.sum;
-    if (tail_.relu) {
-      shape.slope = tail_.relu->layer_param().relu_param().negative_slope();
+    shape.slope = tail_.function.a;
+    return shape;
+  }
+
+  /// The convolvers add to what their output holds.
+  void MoveInto(const Value& addend, const Value& output) const {
+    if (Address(addend) == Address(output)) return;
+    device_.Transpose({1, 1, static_cast<int>(addend->dims.count()),
+                       format_.type, format_.type},
+                      Address(addend), Address(output));
+  }
+
+  /// x is null if the weights do not learn.
+  void Backward(Emitter& e, ConvShape shape, Value x) {
+    const Value dy = e.Read(0, format_);
+    if (Learns(&layer_, 1)) {
+      e.Emit("bias backward", {dy}, {}, [=] {
+         ChannelDiffs diffs;
+         diffs.bias = WeightGradient(&layer_, 1);
+         device_.MapBackward(dy->by_channel(), {}, false, Address(dy),
+                             Address(dy), diffs);
+       }).has_effects = true;
     }
+    Value addend, &offered = e.outputs[0].addend;
+    if (offered && offered != dy && offered->Has(format_) &&
+        Prepare(shape).can_add())
+      addend.swap(offered);
+    const Value dx = e.outputs[0].wanted ? e.Write(0, format_) : nullptr;
+    e.Emit("Convolution backward", {x, dy, addend}, {{dx, {addend}}}, [=] {
+       if (addend) MoveInto(addend, dx);
+       Prepare(shape).Backward(Address(x), Weights(&layer_, 0), Address(dy),
+                               Address(dx), bool(addend),
+                               x ? WeightGradient(&layer_, 0) : nullptr);
+     }).has_effects = bool(x);
+  }
+
+  /// Whether anyone may have changed the weights since the last call.
+  bool WeightsChanged() {
+    const auto holds = [](const Stamp& stamp) { return stamp.Holds(); };
+    if (!stamps_.empty() && std::all_of(stamps_.begin(), stamps_.end(), holds))
+      return false;
+    stamps_.clear();
+    for (Layer<float>* layer :
+         {static_cast<Layer<float>*>(&layer_), tail_.norm, tail_.scale}) {
+      for (size_t i = 0; layer && i < layer->blobs().size(); ++i)
+        stamps_.emplace_back(*layer->blobs()[i]);
+    }
+    return true;
+  }
+
+  Convolver& Prepare(ConvShape shape) {
+    const bool refolds = shape.packed && WeightsChanged();
+    if (refolds) packed_.reset();
+    // While a script holds the weights, packing them would be for one pass
+    // only.
+    if (refolds && tail_.name().empty() && !stamps_[0].Holds())
+      shape.packed = false;
     const bool reshaped = !convolver_ || shape.key() != shape_.key() ||
                           threads_ != omp_get_max_threads();
-    const bool refolded = shape.packed && stamps_ != folded_;
-    if (refolded) Fold(call.device);
     // A convolver that failed to pack must not be taken for a ready one.
     auto convolver = std::move(convolver_);
-    if (reshaped) convolver = call.device.MakeConvolver(shape);
-    if (shape.packed && (reshaped || refolded)) convolver->Pack(*packed_);
-    convolver_ = std::move(convolver);
+    if (shape.packed && !packed_) Fold();
+    if (reshaped) convolver = device_.MakeConvolver(shape);
+    if (shape.packed && (reshaped || refolds)) convolver->Pack(*packed_);
     shape_ = shape;
     threads_ = omp_get_max_threads();
+    return *(convolver_ = std::move(convolver));
   }
 
   /// gain (w * x + b - mean) + bias = (gain w) * x + gain (b - mean) + bias
-  void Fold(Device& device) {
+  void Fold() {
     const auto& blobs = layer_.blobs();
     const int outputs = blobs[0]->shape(0);
     std::vector<float> statistics(2 * outputs), gains;
-    if (tail_.norm) tail_.ReadStatistics(device, statistics.data());
+    if (tail_.norm) tail_.ReadStatistics(device_, statistics.data());
     const ChannelMap map = tail_.Map(statistics.data());
     bias_.clear();
     for (int c = 0; c < outputs; ++c) {
@@ -141,7 +160,7 @@ class ConvolutionOp : public Op {
       bias_.push_back(k.gain * (own - k.mean) + k.bias);
       gains.push_back(k.gain);
     }
-    packed_.emplace(device.pool, [&blobs, gains] {
+    packed_.emplace(device_.pool, [&blobs, gains] {
       const float* w = blobs[0]->cpu_data();
       std::vector<float> folded(w, w + blobs[0]->count());
       const int64_t each = blobs[0]->count(1);
@@ -151,19 +170,21 @@ class ConvolutionOp : public Op {
       }
       return folded;
     });
-    folded_ = stamps_;
   }
 
   Convolution& layer_;
-  Chain tail_;
+  const Chain tail_;
   Device& device_;
-  Format format_;
+  const Format format_;
+
+  std::unique_ptr<Convolver> convolver_;
   ConvShape shape_{};  // What the convolver was made for,
   int threads_ = 0;    // and for how many threads.
-  std::unique_ptr<Convolver> convolver_;
-  std::vector<Stamp> stamps_, folded_;  // Now, and when packed_ was made.
+
+  // For inference: the weights with the tail folded in, and the blobs then.
   std::optional<PackedWeights> packed_;
   std::vector<float> bias_;
+  std::vector<Stamp> stamps_;
 };
 
 }  // namespace

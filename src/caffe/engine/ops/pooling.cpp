@@ -25,31 +25,31 @@ class PoolingOp : public Op {
            int64_t{s.rows.kernel} * s.columns.kernel < kNoArgmax;
   }
 
-  void Forward(Call& call) override {
-    const Format format = call.FormatFor(call.inputs[0].dims);
-    const Tensor x = call.Take(0, format);
-    shape_ = layer_.shape(x.dims.images, format.type);
-    const Tensor& y = call.Make(0, format);
+  Gradient Forward(Emitter& e) override {
+    const Format format = e.ChannelsLast();
+    const Value x = e.Read(0, format), y = e.Write(0, format);
+    const PoolingShape shape = layer_.shape(x->dims.images, format.type);
     static_assert(sizeof(Argmax) == SizeOf(Type::kBfloat));
-    saved = {call.saves && shape_.kind == shape_.kMaximum
-                 ? Tensor::New(call.device, y.dims, {true, Type::kBfloat})
-                 : Tensor()};
-    call.device.PoolingForward(shape_, x.values(), y.values(), argmax());
-  }
-
-  void Backward(Call& call) override {
-    if (!call.results[0].wanted) return;
-    const Format format{true, shape_.type};
-    const Tensor dy = call.Take(0, format);
-    call.device.PoolingBackward(shape_, dy.values(), argmax(),
-                                call.Make(0, format).values());
+    const Value argmax =
+        e.trains && shape.kind == shape.kMaximum
+            ? e.Save(e.Temporary(y->dims, {true, Type::kBfloat}))
+            : nullptr;
+    Device& device = e.device;
+    e.Emit("Pooling", {x}, {{y}, {argmax}}, [=, &device] {
+      device.PoolingForward(shape, Address(x), Address(y),
+                            Address<Argmax>(argmax));
+    });
+    return [=, &device](Emitter& e) {
+      const Value dy = e.Read(0, format), dx = e.Write(0, format);
+      e.Emit("Pooling backward", {dy, argmax}, {{dx}}, [=, &device] {
+        device.PoolingBackward(shape, Address(dy), Address<Argmax>(argmax),
+                               Address(dx));
+      });
+    };
   }
 
  private:
-  Argmax* argmax() const { return static_cast<Argmax*>(saved[0].values()); }
-
   const Pooling& layer_;
-  PoolingShape shape_{};
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The layers that only move values. The plan runs them so that tensors need not
-// return to Caffe's form around them.
+// The layers that only move values. The engine runs them so that tensors need
+// not return to Caffe's layout around them.
 
 #include "caffe/engine/op.hpp"
 
@@ -11,77 +11,87 @@ class SplitOp : public Op {
   SplitOp(const Blob<float>& bottom, const Blobs& tops)
       : bottom_(bottom), tops_(tops) {}
 
-  void Forward(Call& call) override {
-    format_ = call.inputs[0].format;
-    for (size_t i = 0; i < tops_.size(); ++i) {
-      tops_[i]->ShareData(bottom_);
-      call.results[i].tensor = call.inputs[0];
-    }
-  }
-
-  void Backward(Call& call) override {
-    if (call.results[0].wanted)
-      call.results[0].tensor = call.Sum(0, format_, true);
+  Gradient Forward(Emitter& e) override {
+    e.Emit("", {}, {}, [this] {
+       for (Blob<float>* top : tops_) top->ShareData(bottom_);
+     }).has_effects = true;
+    for (auto& output : e.outputs) output.value = e.inputs[0];
+    return [format = e.inputs[0]->format](Emitter& e) {
+      e.outputs[0].value = e.Sum(0, format, true);
+    };
   }
 
  private:
   const Blob<float>& bottom_;
-  Blobs tops_;
-  Format format_;
+  const Blobs tops_;
 };
 
-/// Lays the inputs' channels side by side, and cuts them up as the results'. So
+/// Lays the inputs' channels side by side, and cuts them up as the outputs'. So
 /// it is its own gradient.
-class RegroupingOp : public Op {
+class ConcatOrSliceOp : public Op {
  public:
-  void Forward(Call& call) override {
-    const Format format = call.FormatFor(call.inputs[0].dims);
-    const Type type = format.type;
-    for (size_t k = 0; k < call.results.size(); ++k) {
-      if (call.results[k].wanted) call.Make(k, format);
-    }
-    size_t k = 0;
-    int filled = 0;
-    for (size_t i = 0; i < call.inputs.size(); ++i) {
-      const Tensor from = call.Take(i, format);
-      for (int taken = 0, has = from.dims.channels; taken < has;) {
-        const int needs = call.results[k].dims.channels;
-        const int width = std::min(has - taken, needs - filled);
-        if (const Tensor& to = call.results[k].tensor) {
-          call.device.CopyRows(type, from.layout().outer, width,
-                               At(from.values(), type, taken), has,
-                               At(to.values(), type, filled), needs);
-        }
-        taken += width;
-        filled = (filled + width) % needs;
-        k += filled == 0;
-      }
-    }
-  }
+  explicit ConcatOrSliceOp(const std::string& type) : type_(type) {}
 
-  void Backward(Call& call) override { Forward(call); }
-};
-
-class ShuffleOp : public Op {
- public:
-  explicit ShuffleOp(int groups) : groups_(groups) {}
-
-  void Forward(Call& call) override {
-    const Format format = call.FormatFor(call.inputs[0].dims);
-    const Tensor from = call.Take(0, format);
-    const int channels = from.dims.channels;
-    const int rows = call.backward ? channels / groups_ : groups_;
-    call.device.Transpose(
-        {from.layout().outer, rows, channels / rows, format.type, format.type},
-        from.values(), call.Make(0, format).values());
-  }
-
-  void Backward(Call& call) override {
-    if (call.results[0].wanted) Forward(call);
+  Gradient Forward(Emitter& e) override {
+    const Format format = e.ChannelsLast();
+    Regroup(e, format, type_);
+    return [=](Emitter& e) { Regroup(e, format, type_ + " backward"); };
   }
 
  private:
-  int groups_;
+  static void Regroup(Emitter& e, Format format, const std::string& name) {
+    std::vector<Value> inputs;
+    for (size_t i = 0; i < e.inputs.size(); ++i)
+      inputs.push_back(e.Read(i, format));
+    int start = 0;
+    for (size_t k = 0; k < e.outputs.size();
+         start += e.outputs[k++].dims.channels) {
+      const Value to = e.Write(k, format);
+      e.Emit(name, inputs, {{to}}, [=, &device = e.device] {
+        int at =
+            -start;  // Where the input's channels begin among the output's.
+        for (const Value& from : inputs) {
+          const int has = from->dims.channels, needs = to->dims.channels;
+          const int first = std::max(at, 0),
+                    width = std::min(at + has, needs) - first;
+          if (width > 0) {
+            device.CopyRows(format.type, to->by_channel().outer, width,
+                            At(Address(from), format.type, first - at), has,
+                            At(Address(to), format.type, first), needs);
+          }
+          at += has;
+        }
+      });
+    }
+  }
+
+  const std::string type_;
+};
+
+class ShuffleChannelOp : public Op {
+ public:
+  explicit ShuffleChannelOp(int groups) : groups_(groups) {}
+
+  Gradient Forward(Emitter& e) override {
+    const Format format = e.ChannelsLast();
+    Shuffle(e, format, groups_);
+    return [=](Emitter& e) {
+      Shuffle(e, format, e.outputs[0].dims.channels / groups_);
+    };
+  }
+
+ private:
+  /// Transposes each pixel's channels, as a matrix with these rows.
+  static void Shuffle(Emitter& e, Format format, int rows) {
+    const Value from = e.Read(0, format), to = e.Write(0, format);
+    e.Emit("ShuffleChannel", {from}, {{to}}, [=, &device = e.device] {
+      const auto [pixels, channels, type] = from->by_channel();
+      device.Transpose({pixels, rows, channels / rows, type, type},
+                       Address(from), Address(to));
+    });
+  }
+
+  const int groups_;
 };
 
 }  // namespace
@@ -90,12 +100,12 @@ std::unique_ptr<Op> MakeSplit(const Blob<float>& bottom, const Blobs& tops) {
   return std::make_unique<SplitOp>(bottom, tops);
 }
 
-std::unique_ptr<Op> MakeRegrouping() {
-  return std::make_unique<RegroupingOp>();
+std::unique_ptr<Op> MakeConcatOrSlice(const std::string& type) {
+  return std::make_unique<ConcatOrSliceOp>(type);
 }
 
-std::unique_ptr<Op> MakeShuffle(int groups) {
-  return std::make_unique<ShuffleOp>(groups);
+std::unique_ptr<Op> MakeShuffleChannel(int groups) {
+  return std::make_unique<ShuffleChannelOp>(groups);
 }
 
 }  // namespace caffe::engine

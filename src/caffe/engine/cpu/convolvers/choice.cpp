@@ -16,13 +16,27 @@ bool HasMatrixUnit(const ConvShape& s) {
   return s.type == Type::kBfloat && CpuHas(dnnl::cpu_isa::avx512_core_amx);
 }
 
-bool Lowers(const ConvShape& s) {
-  const bool pointwise = s.kernel == Pair{1, 1} && s.pad == Pair{0, 0};
-  // Here oneDNN 2.6 gets the input's gradient wrong.
-  if (pointwise && s.type == Type::kBfloat && s.out_channels / s.groups % 2)
-    return true;
+/// The only place that sends work to oneDNN's convolution. Version 2.6 crashes
+/// or gives wrong gradients with dilation, with padding that is wide for the
+/// kernel or the image, on 1 x 1 kernels with an odd number of outputs, and
+/// without AVX2. So it gets only the plain shapes of common nets, of which
+/// `make test-random` compares thousands with Caffe's.
+bool OneDnnIsTrusted(const ConvShape& s) {
+  for (int i = 0; i < 2; ++i) {
+    if (s.dilation[i] > 1 || 2 * s.pad[i] > s.kernel[i] || s.kernel[i] > 11 ||
+        s.stride[i] > std::min(s.kernel[i] + 1, 4) ||
+        s.in[i] < std::max(s.kernel[i], s.stride[i])) {
+      return false;
+    }
+  }
+  const int in = s.in_channels / s.groups, out = s.out_channels / s.groups;
+  return CpuHas(dnnl::cpu_isa::avx2) && out % 2 == 0 &&
+         (s.groups == 1 || (in % 2 == 0));
+}
+
+bool GemmIsFaster(const ConvShape& s) {
   if (HasMatrixUnit(s)) return false;
-  if (pointwise) return std::min(s.in_channels, s.out_channels) >= 4 * s.groups;
+  if (s.kernel == Pair{1, 1}) return true;
   // oneDNN's direct kernels go along a row, so short rows leave them idle.
   const bool narrow = s.out[1] <= 7 && s.out[0] <= 16;
   // With a stride its gradients are slow, and the patches overlap little.
@@ -45,10 +59,14 @@ std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   if (threads > 1 && products < kWorthProducts) {
     return MakeSlicedConvolver(shape, 1, MakeCpuConvolver);
   }
+  if (shape.groups == shape.in_channels && shape.groups == shape.out_channels) {
+    return MakeDepthwiseConvolver(shape);
+  }
   if (!HasMatrixUnit(shape) && WinogradSpeedup(shape) > 1)
     return MakeWinogradConvolver(shape);
-  const ConvolverMaker make =
-      Lowers(shape) ? MakeGemmConvolver : MakeDirectConvolver;
+  const ConvolverMaker make = OneDnnIsTrusted(shape) && !GemmIsFaster(shape)
+                                  ? MakeOneDnnConvolver
+                                  : MakeGemmConvolver;
   // Below 1 when the batch is too small or too uneven to fill the threads.
   const double busy = 1.0 * shape.images / images / threads;
   // Each slice reads all the weights and keeps a gradient of its own, which

@@ -78,11 +78,8 @@ class GemmConvolver : public Convolver {
     }
     if (!dw || taps_ == 1) return;
     ParallelFor(s_.out_channels, s_.weights(), [&](int64_t i) {
-      thread_local std::vector<float> one;
-      one.resize(patch_);
-      TransposeFloats(taps_, s_.in_channels, room.ordered + i * patch_,
-                      s_.in_channels, one.data(), taps_);
-      AddFloats(patch_, one.data(), dw + i * patch_);
+      const int in = s_.in_channels / s_.groups, size = taps_ * in;
+      AddTransposed(taps_, in, room.ordered + i * size, dw + i * size);
     });
   }
 
@@ -139,8 +136,8 @@ class GemmConvolver : public Convolver {
                float* panels) const {
     if (taps_ > 1) {
       ParallelFor(s_.out_channels, s_.weights(), [&](int64_t i) {
-        TransposeFloats(s_.in_channels, taps_, w + i * patch_, taps_,
-                        ordered + i * patch_, s_.in_channels);
+        const int in = s_.in_channels / s_.groups, size = taps_ * in;
+        TransposeFloats(in, taps_, w + i * size, taps_, ordered + i * size, in);
       });
     }
     for (int g = 0; g < s_.groups; ++g) {

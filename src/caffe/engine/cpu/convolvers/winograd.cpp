@@ -232,18 +232,17 @@ class WinogradConvolver : public Convolver {
     }
   }
 
-  /// Calls body(some rows, their tiling, room for them, room for one more). The
+  /// Calls body(some rows, their tiling, room for them). The
   /// rows come in pairs, as panels of bfloats take them.
   template <typename Body>
   void InFilterRows(Range rows, int columns, const Body& body) const {
     constexpr int kRows = 16;
     const size_t row = sizeof(float) * taps_ * columns;
-    const auto room = HostScratch({kRows * row, row});
+    const auto room = HostScratch({kRows * row});
     const Tiling tiling{
         winograd::kFilter, s_.kernel[0], s_.stride[0], Type::kFloat,
         columns,           s_.kernel,    {0, 0},       {1, 1}};
-    InPieces(rows, kRows, 2,
-             [&](Range some) { body(some, tiling, room[0], room[1]); });
+    InPieces(rows, kRows, 2, [&](Range some) { body(some, tiling, room[0]); });
   }
 
   int64_t FilterAt(int64_t out, int in) const {
@@ -262,47 +261,41 @@ class WinogradConvolver : public Convolver {
   void ForwardFilters(const float* w, Range inputs, Range block,
                       const Points& filters) const {
     const int size = Length(block);
-    InFilterRows(
-        inputs, size, [&](Range some, auto& tiling, float* room, float*) {
-          TransposeFloats(size, Length(some) * taps_,
-                          w + FilterAt(block.begin, some.begin), FilterAt(1, 0),
-                          room, size);
-          Kernels().apply(tiling, {0, Length(some)}, room, filters, some.begin);
-        });
+    InFilterRows(inputs, size, [&](Range some, auto& tiling, float* room) {
+      TransposeFloats(size, Length(some) * taps_,
+                      w + FilterAt(block.begin, some.begin), FilterAt(1, 0),
+                      room, size);
+      Kernels().apply(tiling, {0, Length(some)}, room, filters, some.begin);
+    });
   }
 
   /// Writes some rows of a matrix of (output, input in the block).
   void BackwardFilters(const float* w, Range outputs, Range block,
                        const Points& filters) const {
     const int size = Length(block);
-    InFilterRows(
-        outputs, size, [&](Range some, auto& tiling, float* room, float*) {
-          for (int i = 0; i < Length(some); ++i) {
-            FetchFilters(w, some.begin + i + 2, block);
-            TransposeFloats(size, taps_,
-                            w + FilterAt(some.begin + i, block.begin), taps_,
-                            room + i * taps_ * size, size);
-          }
-          Kernels().apply(tiling, {0, Length(some)}, room, filters, some.begin);
-        });
+    InFilterRows(outputs, size, [&](Range some, auto& tiling, float* room) {
+      for (int i = 0; i < Length(some); ++i) {
+        FetchFilters(w, some.begin + i + 2, block);
+        TransposeFloats(size, taps_, w + FilterAt(some.begin + i, block.begin),
+                        taps_, room + i * taps_ * size, size);
+      }
+      Kernels().apply(tiling, {0, Length(some)}, room, filters, some.begin);
+    });
   }
 
   /// Adds the adjoint of BackwardFilters to dw.
   void AddFilters(const Points& filters, Range outputs, Range block,
                   float* dw) const {
     const int size = Length(block);
-    InFilterRows(outputs, size,
-                 [&](Range some, auto& tiling, float* room, float* one) {
-                   Kernels().adjoint(tiling, {0, Length(some)}, filters, {},
-                                     room, some.begin);
-                   for (int i = 0; i < Length(some); ++i) {
-                     FetchFilters(dw, some.begin + i + 2, block);
-                     TransposeFloats(taps_, size, room + i * taps_ * size, size,
-                                     one, taps_);
-                     AddFloats(taps_ * size, one,
-                               dw + FilterAt(some.begin + i, block.begin));
-                   }
-                 });
+    InFilterRows(outputs, size, [&](Range some, auto& tiling, float* room) {
+      Kernels().adjoint(tiling, {0, Length(some)}, filters, {}, room,
+                        some.begin);
+      for (int i = 0; i < Length(some); ++i) {
+        FetchFilters(dw, some.begin + i + 2, block);
+        AddTransposed(taps_, size, room + i * taps_ * size,
+                      dw + FilterAt(some.begin + i, block.begin));
+      }
+    });
   }
 
   void BackwardByFilters(const void* x, const float* w, const void* dy,

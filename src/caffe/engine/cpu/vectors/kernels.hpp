@@ -42,13 +42,15 @@ KERNELS_INLINE void WithCount(int count, const Body& body) {
 }  // namespace
 }  // namespace caffe::engine
 
+#include "correlation.hpp"
 #include "panels.hpp"
 #include "winograd_tiles.hpp"
 
 namespace caffe::engine {
 
 const VectorKernels CAFFE_VECTOR_KERNELS{
-    MultiplyPanel, PackRows, winograd::ApplyToTiles, winograd::AdjointOfTiles};
+    Correlate<false>, Correlate<true>,        MultiplyPanel,
+    PackRows,         winograd::ApplyToTiles, winograd::AdjointOfTiles};
 
 }  // namespace caffe::engine
 

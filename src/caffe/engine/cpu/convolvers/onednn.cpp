@@ -1,10 +1,11 @@
 // Convolution by oneDNN's primitives, which want the weights in layouts of
 // their own.
 
+#include "caffe/engine/cpu/onednn.hpp"
+
 #include <optional>
 
 #include "caffe/engine/convolver.hpp"
-#include "caffe/engine/cpu/onednn.hpp"
 #include "caffe/system/host_memory.hpp"
 
 namespace caffe::engine {
@@ -29,9 +30,9 @@ struct Pass {
   float* Room() const { return HostScratch({weights.get_size()})[0]; }
 };
 
-class DirectConvolver : public Convolver {
+class OneDnnConvolver : public Convolver {
  public:
-  explicit DirectConvolver(const ConvShape& s)
+  explicit OneDnnConvolver(const ConvShape& s)
       : shape_(s),
         x_({s.images, s.in_channels, s.in[0], s.in[1]}, DataType(s.type),
            Tag::nhwc),
@@ -131,18 +132,8 @@ class DirectConvolver : public Convolver {
 
 }  // namespace
 
-bool TripsOneDnn(const ConvShape& s) {
-  // It crashes if it adds to an output that sees nothing but padding.
-  for (int i = 0; s.adds && i < 2; ++i) {
-    const int span = s.dilation[i] * (s.kernel[i] - 1) + 1;
-    if (s.pad[i] >= span || s.dilation[i] > s.in[i]) return true;
-  }
-  // Here the weights' gradient in bfloat16 takes in stray memory.
-  return s.in[1] < s.stride[1] && s.pad[1] > 0;
-}
-
-std::unique_ptr<Convolver> MakeDirectConvolver(const ConvShape& shape) {
-  return std::make_unique<DirectConvolver>(shape);
+std::unique_ptr<Convolver> MakeOneDnnConvolver(const ConvShape& shape) {
+  return std::make_unique<OneDnnConvolver>(shape);
 }
 
 }  // namespace caffe::engine
