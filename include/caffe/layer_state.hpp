@@ -30,6 +30,10 @@ class LayerState {
   virtual void Merge(const std::vector<std::string>& stages) = 0;
 };
 
+/// A base for a layer whose Forward overwrites its first blob, if it has one.
+/// A step that fails puts that blob back.
+struct OverwritesWeights {};
+
 }  // namespace caffe
 
 #endif  // CAFFE_LAYER_STATE_HPP_

@@ -36,7 +36,7 @@ def checks(build):
     """The most telling first."""
     python = shlex.quote(sys.executable)
     pytest = f"{python} -m pytest -q --tb=short -m gpu"
-    whole_nets = "plan or engines or devices"
+    whole_nets = "random or plan or training or devices"
     ours = f"{build}/unit_tests --gtest_brief=1 --gtest_filter="
     steps = f"{python} benchmarks/training_step.py --gpu --rounds 3"
     layer = f"{python} benchmarks/layer_step.py {build}/liblayer_step.so --gpu"

@@ -1,5 +1,6 @@
 // The cases of kernels/fork_kernels.hpp, for the end of test_row_kernels.cpp.
-// tests/test_fork_layers.py holds the CPU's results to a float64 reference.
+// tests/layer/test_fork_layers.py holds the CPU's results to a float64
+// reference.
 namespace kernels {
 namespace {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "caffe/layer.hpp"
-#include "caffe/solver/statistics.hpp"
+#include "caffe/layer_state.hpp"
 
 namespace caffe {
 

@@ -9,7 +9,7 @@
 
 #include "caffe/blob.hpp"
 #include "caffe/proto/caffe.pb.h"
-#include "caffe/solver/replicas.hpp"
+#include "caffe/replicas.hpp"
 #include "caffe/syncedmem.hpp"
 #include "kernels/center_loss/rule.hpp"
 #include "kernels/rows.hpp"

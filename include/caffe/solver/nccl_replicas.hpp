@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "caffe/solver/replicas.hpp"
+#include "caffe/replicas.hpp"
 #include "caffe/syncedmem.hpp"
 #include "caffe/util/nccl.hpp"
 

@@ -1,12 +1,8 @@
 #ifndef CAFFE_SOLVER_SETTINGS_HPP_
 #define CAFFE_SOLVER_SETTINGS_HPP_
 
-#include <optional>
-#include <string>
-
 #include "caffe/proto/caffe.pb.h"
 #include "caffe/step.hpp"
-#include "kernels/update_rule.hpp"
 
 // What follows from a solver's settings for each of its steps.
 namespace caffe {
@@ -18,23 +14,12 @@ Step FirstStep(const SolverParameter& param);
 /// Takes a snapshot's seed, if this run has none of its own.
 void ResumeSeed(uint64_t seed, Step* step);
 
-/// A key for one layer's draws.
-uint64_t LayerKey(const LayerParameter& layer, const Step& step);
-
 /// Refuses a schedule that gives no rate. A solver that never steps needs none.
 void CheckSchedule(const SolverParameter& param);
 
 /// The factors of base_lr that the warm-up and the cosine policy give.
 double WarmUp(const SolverParameter& param, int iteration);
 double Cosine(const SolverParameter& param, int iteration);
-
-/// The update rule of one of Caffe's own solvers, by its type.
-std::optional<kernels::Method> MethodOf(const std::string& type);
-
-/// This step's rule for a parameter with these multipliers.
-template <typename T>
-kernels::UpdateRule<T> RuleOf(kernels::Method method, const Step& step,
-                              float lr_mult, float decay_mult);
 
 }  // namespace caffe
 

@@ -7,9 +7,6 @@
 
 namespace caffe {
 
-/// A base for a layer whose Forward overwrites its first blob, if it has one.
-struct OverwritesWeights {};
-
 /**
  * @brief A net's BatchNorm statistics and the weights that Forward overwrites,
  *        with their values before this step.

@@ -5,7 +5,7 @@
 
 #include "caffe/filler.hpp"
 #include "caffe/layers/labels.hpp"
-#include "caffe/solver/replicas.hpp"
+#include "caffe/replicas.hpp"
 
 namespace caffe {
 

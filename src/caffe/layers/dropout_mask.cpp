@@ -1,6 +1,6 @@
 #include "caffe/layers/dropout_mask.hpp"
 
-#include "caffe/solver/settings.hpp"
+#include "caffe/step_rules.hpp"
 #include "kernels/compiler.hpp"
 #include "kernels/parallel.hpp"
 #include "kernels/step_kernels.hpp"

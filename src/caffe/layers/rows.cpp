@@ -2,10 +2,10 @@
 
 #include <type_traits>
 
-#include "caffe/engine/cpu/onednn.hpp"
 #include "caffe/layers/labels.hpp"
 #include "caffe/util/math_functions.hpp"
 #include "kernels/parallel.hpp"
+#include "kernels/sgemm.hpp"
 
 namespace caffe::rows {
 
@@ -27,14 +27,7 @@ void Multiply(bool flip_a, bool flip_b, int m, int n, int k, const T* a,
   }
 #endif
   if constexpr (std::is_same_v<T, float>) {
-    const auto matrix = [](const float* values, int rows, int columns,
-                           bool flip) {
-      return engine::Matrix{
-          values, rows, columns, flip ? rows : columns, engine::Type::kFloat,
-          flip};
-    };
-    engine::Sgemm(matrix(a, m, k, flip_a), matrix(b, k, n, flip_b),
-                  matrix(c, m, n, false), false);
+    kernels::Sgemm(flip_a, flip_b, m, n, k, a, b, c, false);
   } else {
     caffe_cpu_gemm<T>(op(flip_a), op(flip_b), m, n, k, 1, a, b, 0, c);
   }

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "caffe/solver/settings.hpp"
+#include "caffe/step_rules.hpp"
 
 namespace caffe {
 

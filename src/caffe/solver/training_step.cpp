@@ -6,9 +6,9 @@
 
 #include "caffe/engine/settings.hpp"
 #include "caffe/layers/rows.hpp"
+#include "caffe/replicas.hpp"
 #include "caffe/solver/divergence.hpp"
-#include "caffe/solver/replicas.hpp"
-#include "caffe/solver/settings.hpp"
+#include "caffe/step_rules.hpp"
 #include "caffe/system/late_results.hpp"
 #include "caffe/system/threads.hpp"
 

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "caffe/engine/cpu/gemm.hpp"
+#include "caffe/engine/values.hpp"
 
 namespace caffe::engine {
 
@@ -57,9 +57,6 @@ typename Kind::primitive_desc Describe(const dnnl::primitive_attr& attributes,
           std::get<Hint>(hint)...};
 #endif
 }
-
-/// c = a b, or c += a b, for floats. Either factor may be transposed.
-void Sgemm(const Matrix& a, const Matrix& b, const Matrix& c, bool add);
 
 }  // namespace caffe::engine
 

@@ -12,11 +12,14 @@
 #include <vector>
 
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "caffe/system/host_memory.hpp"
 #include "kernels/compiler.hpp"
+#include "kernels/shares.hpp"
 
 namespace caffe::engine {
+
+using kernels::ShareStart;
+
 namespace {
 
 /// Values from `begin` to `end`, in lines of `width`. The last may be shorter.

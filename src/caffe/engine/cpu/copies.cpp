@@ -4,11 +4,14 @@
 #include <cstring>
 
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "kernels/compiler.hpp"
 #include "kernels/parallel.hpp"
+#include "kernels/shares.hpp"
 
 namespace caffe::engine {
+
+using kernels::ShareStart;
+
 namespace {
 
 using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));

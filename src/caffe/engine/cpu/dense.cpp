@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/onednn.hpp"
 #include "caffe/engine/layers.hpp"
 #include "kernels/compiler.hpp"
 #include "kernels/exp.hpp"
+#include "kernels/sgemm.hpp"
 
 namespace caffe::engine {
 namespace {
@@ -24,10 +24,6 @@ KERNELS_SIMD_CLONES void SoftmaxRow(int size, const float* x, float* y) {
   for (int i = 0; i < size; ++i) y[i] /= total;
 }
 
-Matrix Dense(const float* values, int rows, int columns) {
-  return {values, rows, columns, columns};
-}
-
 }  // namespace
 
 void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
@@ -37,8 +33,8 @@ void InnerProduct::Forward_cpu(const Blobs& bottom, const Blobs& top) {
   for (int i = 0; bias_term_ && i < M_; ++i) {
     std::copy_n(blobs_[1]->cpu_data(), N_, y + i * N_);
   }
-  Sgemm(Dense(bottom[0]->cpu_data(), M_, K_),
-        Dense(blobs_[0]->cpu_data(), N_, K_).t(), Dense(y, M_, N_), bias_term_);
+  kernels::Sgemm(false, true, M_, N_, K_, bottom[0]->cpu_data(),
+                 blobs_[0]->cpu_data(), y, bias_term_);
 }
 
 void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
@@ -48,16 +44,16 @@ void InnerProduct::Backward_cpu(const Blobs& top, const Flags& propagate_down,
   }
   const float* dy = top[0]->cpu_diff();
   if (param_propagate_down(0)) {
-    Sgemm(Dense(dy, M_, N_).t(), Dense(bottom[0]->cpu_data(), M_, K_),
-          Dense(blobs_[0]->mutable_cpu_diff(), N_, K_), true);
+    kernels::Sgemm(true, false, N_, K_, M_, dy, bottom[0]->cpu_data(),
+                   blobs_[0]->mutable_cpu_diff(), true);
   }
   if (bias_term_ && param_propagate_down(1)) {
     float* sums = blobs_[1]->mutable_cpu_diff();
     for (int i = 0; i < M_; ++i) AddFloats(N_, dy + i * N_, sums);
   }
   if (propagate_down[0]) {
-    Sgemm(Dense(dy, M_, N_), Dense(blobs_[0]->cpu_data(), N_, K_),
-          Dense(bottom[0]->mutable_cpu_diff(), M_, K_), false);
+    kernels::Sgemm(false, false, M_, K_, N_, dy, blobs_[0]->cpu_data(),
+                   bottom[0]->mutable_cpu_diff(), false);
   }
 }
 

@@ -5,7 +5,6 @@
 #include <new>
 
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "caffe/system/host_memory.hpp"
 #include "caffe/system/memory_limit.hpp"
 
@@ -71,31 +70,6 @@ dnnl::primitive_attr Attributes(bool add, float slope) {
   attributes.set_post_ops(after);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   return attributes;
-}
-
-void Sgemm(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
-  const auto multiply = [&](const Matrix& a, const Matrix& b, const Matrix& c) {
-    const auto floats = [](const Matrix& m) {
-      return static_cast<float*>(const_cast<void*>(m.values));
-    };
-    dnnl::error::wrap_c_api(
-        dnnl_sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', c.rows,
-                   c.columns, a.columns, 1, floats(a), a.pitch, floats(b),
-                   b.pitch, add, floats(c), c.pitch),
-        "oneDNN could not multiply two matrices");
-  };
-  // oneDNN's own split has each thread pack all of a factor that may be large.
-  constexpr int kUnit = 16, kLeastShare = 128;
-  const int64_t longer = std::max(c.rows, c.columns);
-  if (longer < kLeastShare * omp_get_max_threads() && c.rows > 1)
-    return multiply(a, b, c);
-  // Reading a weight takes as long as several products with it.
-  const int64_t products = std::max<int64_t>(c.rows, 8) * c.columns * a.columns;
-  InShares(longer, kUnit, products, [&](int64_t first, int64_t count) {
-    c.rows > c.columns
-        ? multiply(a.Rows(first, count), b, c.Rows(first, count))
-        : multiply(a, b.Columns(first, count), c.Columns(first, count));
-  });
 }
 
 }  // namespace caffe::engine

@@ -9,11 +9,14 @@
 
 #include "caffe/engine/convolver.hpp"
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "caffe/engine/cpu/vector_kernels.hpp"
 #include "caffe/system/host_memory.hpp"
+#include "kernels/shares.hpp"
 
 namespace caffe::engine {
+
+using kernels::ShareStart;
+
 namespace {
 
 /// How some columns of a row of the result come from a row of the source.

@@ -11,10 +11,13 @@
 #include "caffe/engine/convolver.hpp"
 #include "caffe/engine/cpu/cpu_device.hpp"
 #include "caffe/engine/cpu/im2col.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "caffe/system/host_memory.hpp"
+#include "kernels/shares.hpp"
 
 namespace caffe::engine {
+
+using kernels::InShares;
+
 namespace {
 
 class GemmConvolver : public Convolver {

@@ -9,10 +9,13 @@
 
 #include "caffe/engine/convolver.hpp"
 #include "caffe/engine/cpu/cpu_device.hpp"
-#include "caffe/engine/cpu/shares.hpp"
 #include "caffe/system/host_memory.hpp"
+#include "kernels/shares.hpp"
 
 namespace caffe::engine {
+
+using kernels::ForEachShare, kernels::ShareStart;
+
 namespace {
 
 class SlicedConvolver : public Convolver {

@@ -1,5 +1,5 @@
-#ifndef CAFFE_IO_PROTOTXT_HPP_
-#define CAFFE_IO_PROTOTXT_HPP_
+#ifndef CAFFE_FORKS_PROTOTXT_HPP_
+#define CAFFE_FORKS_PROTOTXT_HPP_
 
 #include <google/protobuf/message.h>
 
@@ -12,4 +12,4 @@ void ParsePrototxt(const std::string& name, google::protobuf::Message* proto);
 
 }  // namespace caffe
 
-#endif  // CAFFE_IO_PROTOTXT_HPP_
+#endif  // CAFFE_FORKS_PROTOTXT_HPP_

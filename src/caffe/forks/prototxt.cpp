@@ -1,4 +1,4 @@
-#include "caffe/io/prototxt.hpp"
+#include "caffe/forks/prototxt.hpp"
 
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/stubs/common.h>

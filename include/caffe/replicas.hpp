@@ -1,5 +1,5 @@
-#ifndef CAFFE_SOLVER_REPLICAS_HPP_
-#define CAFFE_SOLVER_REPLICAS_HPP_
+#ifndef CAFFE_REPLICAS_HPP_
+#define CAFFE_REPLICAS_HPP_
 
 #include <string>
 #include <vector>
@@ -38,4 +38,4 @@ class Replicas {
 
 }  // namespace caffe
 
-#endif  // CAFFE_SOLVER_REPLICAS_HPP_
+#endif  // CAFFE_REPLICAS_HPP_

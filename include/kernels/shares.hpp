@@ -1,5 +1,5 @@
-#ifndef CAFFE_ENGINE_CPU_SHARES_HPP_
-#define CAFFE_ENGINE_CPU_SHARES_HPP_
+#ifndef KERNELS_SHARES_HPP_
+#define KERNELS_SHARES_HPP_
 
 #include <omp.h>
 
@@ -8,9 +8,9 @@
 #include <exception>
 #include <vector>
 
-#include "caffe/engine/values.hpp"
+#include "kernels/parallel.hpp"
 
-namespace caffe::engine {
+namespace kernels {
 
 /// Where share i starts, when `count` things are cut into `shares` runs.
 constexpr int64_t ShareStart(int64_t count, int shares, int i) {
@@ -51,6 +51,6 @@ void InShares(int64_t length, int unit, int64_t products, const Body& body) {
   });
 }
 
-}  // namespace caffe::engine
+}  // namespace kernels
 
-#endif  // CAFFE_ENGINE_CPU_SHARES_HPP_
+#endif  // KERNELS_SHARES_HPP_

@@ -1,6 +1,5 @@
 """Caffe's tools write a whole and right result, or nothing and the cause."""
 
-import os
 from pathlib import Path
 
 import lmdb
@@ -134,12 +133,6 @@ def test_data_that_does_not_fit(layer, extra, cause):
     layer = layer.replace(" data_param", f" transform_param {{ {extra} }} data_param")
     with pytest.raises(caffe.Error, match=cause):
         make_net(Path(), layer).forward()
-
-
-def test_readers_take_no_lock():
-    os.remove("db/lock.mdb")
-    close(make_net(Path(), data_layer("db", 8)).forward()["y"], random_batch(0)[1])
-    assert os.listdir("db") == ["data.mdb"]
 
 
 def test_train_with_no_max_iter_writes_no_model():

@@ -11,7 +11,7 @@ from rig import BIN, run
 
 import caffe
 
-PROJECT = Path(__file__).parent.parent
+PROJECT = Path(__file__).parents[2]
 SET_SOURCE = "Set CAFFE_SOURCE to a tarball"
 USE_CONDA = "conda env create -f environment.yml"
 

@@ -14,7 +14,7 @@ import caffe
 from caffe.proto import caffe_pb2
 from centerloss.nets.loading import as_file, write_prototxt
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 from training_step import CaffeSolver, batch  # noqa: E402

@@ -1,4 +1,4 @@
-#include "caffe/solver/replicas.hpp"
+#include "caffe/replicas.hpp"
 
 #include <algorithm>
 
