@@ -7,7 +7,7 @@ import numpy as np
 
 from centerloss.metrics.arrays import Floats, Labels, blocks, inverse_lengths, unit
 
-CLASSES_AT_ONCE = 4096
+CLASSES_AT_ONCE = 4000  # Rows of 4,096 scores would share their cache sets.
 _FEATURES_AT_ONCE = 256
 _FEW = 10
 _NEVER = np.finfo(np.float32).min
