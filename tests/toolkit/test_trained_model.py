@@ -144,6 +144,29 @@ def test_a_pickled_model_has_its_changes_and_outlives_its_run(run_copy, photos):
         copy.save()
 
 
+def test_bf16_only_rounds_the_features_and_shares_their_threshold(run_copy, photos):
+    exact, quick = Model(run_copy), Model(run_copy, precision="bf16")
+    threshold = centerloss.calibrate(exact, photos / "new").threshold
+    assert quick.calibration.threshold == threshold
+    ours, theirs = (model.embed(photos / "new") for model in (quick, exact))
+    assert metrics.pairwise.paired_cosine_distances(ours, theirs).max() < 1e-3
+    assert (ours != theirs).any() == caffe._caffe.has_bfloat16()
+    np.testing.assert_equal(
+        pickle.loads(pickle.dumps(quick)).embed(photos / "new"), ours
+    )
+    out = run_copy / "f.npy"
+    run_cli("embed", run_copy, photos / "new", "--precision", "bf16", "--out", out)
+    np.testing.assert_equal(np.load(out), ours)
+    with pytest.raises(Error, match="float32 or bf16"):
+        Model(run_copy, precision="half")
+
+
+def test_bf16_says_so_where_the_device_lacks_it(trained, monkeypatch, caplog):
+    monkeypatch.setattr("centerloss.inference.feature_net.has_bfloat16", lambda: False)
+    Model(trained, precision="bf16").embed([pattern(0, 0)] * 2)
+    assert caplog.text.count("float32 is used") == 1
+
+
 def test_predict_shows_what_the_net_saw(trained, tmp_path):
     Image.fromarray(pattern(2, 0)).save(tmp_path / "a.png")
     Image.fromarray(pattern(3, 0)).resize((50, 70)).save(tmp_path / "b.png")

@@ -64,3 +64,10 @@ overwrite = click.option(
 weights = click.option(
     "--weights", type=EXISTING, help="A snapshot to use in place of the run's model."
 )
+precision = click.option(
+    "--precision",
+    type=click.Choice(["float32", "bf16"]),
+    default="float32",
+    show_default=True,
+    help="bf16 is faster where the device has it, and rounds features slightly.",
+)

@@ -19,14 +19,19 @@ _HEADINGS = {"name": "class", "similarity": "cosine similarity"}
 _SCORES = click.Choice(["distance", "probability", "similarity"])
 
 
+def model_options(command: Command) -> Command:
+    return options.weights(options.gpu(options.precision(command)))
+
+
 def with_model(command: Command) -> Command:
     """The argument and options that `_model` takes out again."""
-    return click.argument("run", type=EXISTING)(options.weights(options.gpu(command)))
+    return click.argument("run", type=EXISTING)(model_options(command))
 
 
 def _model(arguments: dict[str, Any]) -> Any:
-    keys = ("run", "weights", "gpu")
-    return centerloss.Model(**{key: arguments.pop(key) for key in keys})
+    run = arguments.pop("run")
+    settings = {key: arguments.pop(key) for key in ("weights", "gpu", "precision")}
+    return centerloss.Model(run, **settings) if run else None
 
 
 def threshold(text: str) -> Callable[[Command], Command]:
@@ -96,7 +101,8 @@ def embed(images: tuple[Path, ...], out: Path, **rest: Any) -> None:
     from centerloss.inference.feature_file import unreadable_rows
 
     rows = _model(rest).embed_to(images, out, **given(rest))
-    click.echo(f"Wrote {rows:,} rows to {out}, named in {out.with_suffix('.json')}")
+    index = out.with_suffix(".json")
+    click.echo(f"Wrote {_counted(rows, 'row')} to {out}, named in {index}")
     if unreadable := len(unreadable_rows(out)):
         raise click.ClickException(
             f"rows of NaN, for unreadable images: {unreadable:,}"
@@ -180,6 +186,11 @@ def predict(
         raise click.ClickException(f"images with no answer: {unreadable:,}")
 
 
+def _counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{plural * int(count != 1)}"
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
@@ -249,8 +260,9 @@ def enrol(gallery: Path, images: tuple[Path, ...], **rest: Any) -> None:
     )
     last = summary.field(", ".join(enrolled.classes[-3:]))
     click.echo(
-        f"Added {added:,} images. {gallery} now has {enrolled.counts.sum():,} images "
-        f"of {len(enrolled.classes):,} classes{last and f', ending with {last}'}"
+        f"Added {_counted(added, 'image')}. {gallery} now has "
+        f"{_counted(enrolled.counts.sum(), 'image')} of "
+        f"{_counted(len(enrolled.classes), 'class')}{last and f', ending with {last}'}"
     )
     if enrolled.unreadable:
         raise click.ClickException(f"images not enrolled: {enrolled.unreadable:,}")
@@ -259,8 +271,7 @@ def enrol(gallery: Path, images: tuple[Path, ...], **rest: Any) -> None:
 @click.command()
 @click.argument("paths", metavar="[RUN] DATA", type=EXISTING, nargs=-1, required=True)
 @click.argument("out", type=PATH)
-@options.weights
-@options.gpu
+@model_options
 @class_names
 @reading
 @options.overwrite
@@ -275,9 +286,8 @@ def whiten(paths: tuple[Path, ...], out: Path, **rest: Any) -> None:
 
     if len(paths) > 2:
         raise click.UsageError("give RUN, DATA and OUT, or for vectors DATA and OUT")
-    settings = {key: rest.pop(key) for key in ("weights", "gpu")}
-    model = centerloss.Model(paths[0], **settings) if len(paths) == 2 else None
-    centerloss.whiten(model, paths[-1], out, **given(rest))
+    rest["run"] = paths[0] if len(paths) == 2 else None
+    centerloss.whiten(_model(rest), paths[-1], out, **given(rest))
     click.echo(f"{report_text(read_json(out / REPORT))}\nSee {out}")
 
 

@@ -148,6 +148,7 @@ def _identity(scores: Scores, options: dict[str, Any]) -> dict[str, Any]:
         origin = metrics["computed_on"]
         digests = [origin[key] for key in origin if key.endswith("_digest")]
         threshold = metrics.get("calibrated", {}).get("threshold")
+        identity["precision"] = origin["precision"]
         identity[kind] = [
             *digests,
             metrics["trained_on"],

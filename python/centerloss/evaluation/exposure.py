@@ -73,6 +73,7 @@ def computed_on(model: Model, *parts: Embedded) -> dict[str, Any]:
         "data_digest": "-".join(digest[:16] for digest in digests),
         "weights": str(model.weights),
         "weights_digest": model.digest,
+        "precision": model.precision,
     }
 
 

@@ -64,8 +64,7 @@ def evaluation_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
     first = next(iter(sections.values()))
     origin = first["computed_on"]
     lines = [
-        f"{origin['data']}, with {origin['weights']} ({origin['weights_digest'][:8]}), "
-        f"by {first['similarity']} similarity"
+        f"{origin['data']}, with {origin['weights']} ({origin['weights_digest'][:8]})"
     ]
     for kind, metrics in sections.items():
         spreads = {"accuracy": metrics.get("standard_error")}
@@ -75,7 +74,8 @@ def evaluation_text(sections: Mapping[str, Mapping[str, Any]]) -> str:
         ]
         rows += [["", *note] for note in _notes(metrics)]
         title = _TITLES[kind] + HELD_OUT[metrics["held_out"]]
-        lines += [f"{title}: {_size(kind, metrics)}", table(rows)]
+        by = "" if kind == "trained" else f", by {metrics['similarity']} similarity"
+        lines += [f"{title}: {_size(kind, metrics)}{by}", table(rows)]
     lines += [f"Left out {why}: {count:,}" for why, count in first["left_out"].items()]
     return "\n".join(lines)
 

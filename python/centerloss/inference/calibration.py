@@ -112,6 +112,6 @@ def note_if_unsupported(far: float, lowest: float, labels: Labels, name: str) ->
         log.warning(
             "%s has %s images of %s classes, too few to promise a false accept rate of "
             "%g. The threshold is the strictest that they give, which supports a rate "
-            "of %.2g. To promise less, calibrate on more classes",
+            "of %.2g. For a lower one, calibrate on more classes",
             *(name, f"{len(labels):,}", f"{len(np.unique(labels)):,}", far, lowest),
         )

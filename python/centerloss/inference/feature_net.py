@@ -10,23 +10,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from centerloss.errors import NotFinite
+from caffe._caffe import has_bfloat16
+from centerloss.errors import Error, NotFinite
 from centerloss.inference.digests import Digests, digests_of
-from centerloss.nets import loading
+from centerloss.nets import frozen, loading
 from centerloss.nets.filling import filled_net
 from centerloss.nets.weights import Weights, read_weights
+from centerloss.report import log
 from centerloss.run import Run
 
 Features = NDArray[np.float32]
+_PRECISIONS = {"float32": "FLOAT32", "bf16": "BFLOAT16"}
 
 
 class FeatureNet:
     """A net has one set of blobs, so threads that run at once each get a net, and
     those share their weights. On a GPU, or once `open` was called, they take turns."""
 
-    def __init__(self, run: Run, path: Path, gpu: bool) -> None:
+    def __init__(self, run: Run, path: Path, gpu: bool, precision: str) -> None:
+        if precision not in _PRECISIONS:
+            raise Error(f"precision is {precision!r}; it must be float32 or bf16")
         self._run, self._path, self._gpu = run, path, gpu
         self._proto = run.backbone()
+        self._proto.precision = _PRECISIONS[precision]
+        if precision == "bf16":
+            with loading.device(gpu):
+                if not has_bfloat16():
+                    log.warning("this device has no bfloat16, so float32 is used")
+                elif frozen.holds_graph(self._proto.layer):
+                    log.warning("a frozen ONNX graph keeps its own precision")
         mean = np.array(run.mean, np.float32)[:, None, None]
         self._mean = np.broadcast_to(mean, (1, *run.format.shape)).copy()  # Faster.
         self._scale = np.float32(run.scale)
@@ -41,7 +53,9 @@ class FeatureNet:
         """The whole deploy net. A caller may change it, so it now does the work."""
         with self._lock, loading.device(self._gpu):
             if not self.is_open:
-                self._first = filled_net(self._run.deploy(), self.stored, self._path)
+                deploy = self._run.deploy()
+                deploy.precision = self._proto.precision
+                self._first = filled_net(deploy, self.stored, self._path)
                 self._idle, self.is_open = [self._with_end(self._first)], True
                 self.weights = self.stored | {
                     name: [blob.data for blob in blobs]

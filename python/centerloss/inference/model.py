@@ -40,11 +40,18 @@ class Model:
 
     Images are given as one or several of: an image file, a folder, anything that
     `convert` reads or wrote, a PIL image, or a uint8 array (rows, columns[, RGB]).
-    The keywords `root` and `pattern` are as in `convert`.
+    The keywords `root` and `pattern` are as in `convert`. The `precision` "bf16" is
+    faster. Like a GPU, it changes only the rounding, and so shares the thresholds and
+    galleries of "float32".
     """
 
     def __init__(
-        self, run: PathLike, *, weights: PathLike | None = None, gpu: bool = False
+        self,
+        run: PathLike,
+        *,
+        weights: PathLike | None = None,
+        gpu: bool = False,
+        precision: str = "float32",
     ) -> None:
         self.run = Run.open(run)
         self.classes = self.run.classes
@@ -55,8 +62,8 @@ class Model:
                 f"{weights} has the classes of {owner.path}, which are not those of "
                 f"{run}; use it with its own run"
             )
-        self._gpu = gpu
-        self._net = FeatureNet(self.run, self.weights, gpu)
+        self._gpu, self.precision = gpu, precision
+        self._net = FeatureNet(self.run, self.weights, gpu, precision)
         self.tables = {name: self._read_table(name) for name in self.run.tables}
         pixels = self.run.format.height * self.run.format.width
         self._batch_size = min(_BATCH_PIXELS // pixels + 1, 256)
@@ -227,12 +234,13 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         packed = pickling.pack(self.run, self.weights, self._write)
-        about = {"gpu": self._gpu, "digest": self.digest, "provenance": self.provenance}
-        return about | {"run": packed}
+        about = {"digest": self.digest, "provenance": self.provenance}
+        computing = {"gpu": self._gpu, "precision": self.precision}
+        return about | {"run": packed, "computing": computing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         run, weights, copy = pickling.unpack(state["run"])
-        Model.__init__(self, run, weights=weights, gpu=state["gpu"])
+        Model.__init__(self, run, weights=weights, **state["computing"])
         self._copy, self._provenance = copy, state["provenance"]
         if self.digest != state["digest"]:
             raise Error("the model's run was changed before the model was pickled")
