@@ -24,7 +24,7 @@ from samples import (
 import centerloss
 from caffe.proto import caffe_pb2
 from centerloss import Error
-from centerloss.data import batches, writer
+from centerloss.data import batches, records, writer
 
 
 def datums(path):
@@ -41,16 +41,16 @@ def test_folders_become_shuffled_datums_in_caffes_layout(tmp_path):
         for label, kind in enumerate([1, 2, 10])
         for i in range(12)
     }
-    records = datums(dataset.path)
-    assert len(records) == 36
-    assert {(d.label, d.data) for d in records} == expected
-    assert len({d.label for d in records[:12]}) == 3
-    pixels = np.array([np.frombuffer(d.data, np.uint8) for d in records], float)
+    stored = datums(dataset.path)
+    assert len(stored) == 36
+    assert {(d.label, d.data) for d in stored} == expected
+    assert len({d.label for d in stored[:12]}) == 3
+    pixels = np.array([np.frombuffer(d.data, np.uint8) for d in stored], float)
     pixels = pixels.reshape(36, 3, -1)
     mean = pixels.mean(axis=(0, 2))
     np.testing.assert_allclose(dataset.mean, mean)
     assert dataset.std == pytest.approx((pixels - mean[:, None]).std())
-    assert np.load(dataset.path / "labels.npy").tolist() == [d.label for d in records]
+    assert np.load(dataset.path / "labels.npy").tolist() == [d.label for d in stored]
 
 
 def test_the_order_follows_the_seed_and_not_the_workers(photos, tmp_path, monkeypatch):
@@ -71,9 +71,9 @@ def test_many_piles_shuffle_well(tmp_path, monkeypatch):
     images = np.broadcast_to(labels[:, None, None], (15_000, 40, 40))
     write_idx(tmp_path / "in", "train", images, labels)
     dataset = centerloss.convert(tmp_path / "in", tmp_path / "out", workers=2)["all"]
-    records = datums(dataset.path)
-    assert all(d.data == bytes([d.label]) * 1600 for d in records)
-    order = [d.label for d in records]
+    stored = datums(dataset.path)
+    assert all(d.data == bytes([d.label]) * 1600 for d in stored)
+    order = [d.label for d in stored]
     assert Counter(order) == Counter(labels.tolist())
     assert abs(np.corrcoef(order, np.arange(len(order)))[0, 1]) < 0.05
     assert np.mean(np.diff(order) == 0) < 0.12
@@ -235,6 +235,20 @@ def test_an_lmdb_from_caffes_own_tool_is_read(tmp_path):
         txn.put(b"b", packed.SerializeToString())
     dataset = centerloss.convert(tmp_path / "in", tmp_path / "out")["all"]
     assert sorted(contents(dataset)) == [("4", raw), ("9", raw)]
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_anothers_lmdb_is_locked_if_it_can_be_written(data, tmp_path, writable):
+    (folder := tmp_path / "in").mkdir()
+    shutil.copyfile(data / "test/data.mdb", folder / "data.mdb")
+    (folder / "data.mdb").chmod(0o644 if writable else 0o444)
+    reading = records.all_datums(folder)
+    next(reading)
+    assert (folder / "lock.mdb").exists() == writable
+    if writable:
+        script = "import lmdb, sys; print(lmdb.open(sys.argv[1]).readers())"
+        readers = subprocess.check_output([sys.executable, "-c", script, folder])
+        assert str(os.getpid()) in readers.decode().split()
 
 
 def test_a_newer_format_version_is_refused(data, tmp_path):

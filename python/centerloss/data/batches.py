@@ -53,7 +53,7 @@ def read_batches(
     """Decode `source`, staying no more than a few batches ahead of the caller."""
     size = size or min(_BATCH_BYTES // format.nbytes + 1, 256)
     groups = _groups(source.read(np.arange(len(source))), size)
-    workers = 1 if len(source) <= size else workers or len(os.sched_getaffinity(0))
+    workers = 1 if len(source) <= size else workers
     done = 0
     for pixels, failures in _decode_all(groups, format, workers):
         rows = np.arange(done, done + len(pixels))
@@ -94,7 +94,7 @@ def _groups(images: Iterator[AnyImage], size: int) -> Iterator[list[AnyImage]]:
 
 
 def _decode_all(
-    groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int
+    groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int | None
 ) -> Iterator[_Decoded]:
     # OpenCV finds faces on threads of its own, which a fork would lose.
     alone = workers == 1 or multiprocessing.current_process().daemon or format.detector
@@ -108,7 +108,10 @@ def _decode_all(
         # every core busy they slow it. Plain pixels cost more to send than to resize.
         worth = decoding > max(_START_SECONDS, (time.perf_counter() - began) / 2)
         if worth and not alone and isinstance(group[-1], str | Path | bytes):
-            yield from _decode_in_workers(groups, format, workers)
+            from caffe import cpu_count  # It knows a container's quota.
+
+            if not (alone := (workers := workers or cpu_count()) == 1):
+                yield from _decode_in_workers(groups, format, workers)
 
 
 def _decode_in_workers(

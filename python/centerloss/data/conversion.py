@@ -110,7 +110,9 @@ def convert(
     written = {}
     for name, data in staged.items():
         written[name] = replace(data, path=part_folder(out, name).resolve())
-        _report(part_folder(out, name), data)
+        # A hidden folder is some command's stage, and means nothing to its user.
+        hidden = any(step.startswith(".centerloss") for step in out.parts)
+        _report(parts[name].name if hidden else part_folder(out, name), name, data)
     return written
 
 
@@ -205,14 +207,14 @@ def _open_like(
         raise Error(f"{marker} is damaged: {error}") from error
 
 
-def _report(folder: Path, data: Dataset) -> None:
+def _report(title: object, part: str, data: Dataset) -> None:
     classes = np.count_nonzero(data.counts)
     others = f" ({data.classless:,} junk or distractors)" if data.classless else ""
     log.info(
         "%s: %s images%s of %s classes, %s",
-        *(folder, f"{len(data):,}", others, f"{classes:,}", data.format),
+        *(title, f"{len(data):,}", others, f"{classes:,}", data.format),
     )
-    if 1 < classes == len(data) and folder.name not in ("test", "query", "gallery"):
+    if 1 < classes == len(data) and part in (WHOLE, "train"):
         log.warning("  each class has only one image, so it cannot be trained on")
     for reason, count in data.skipped.items():
         log.warning("  skipped %s: %s", reason, f"{count:,}")

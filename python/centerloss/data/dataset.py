@@ -109,9 +109,9 @@ class Dataset:
     def check_trainable(self) -> None:
         if len(self.classes) > 1 and max(self.counts) < 2:
             raise Error(
-                f"each class of {self.path} has only one image, so there is nothing to "
-                "learn. If its labels are row numbers or file names, convert it again "
-                "with the class in a column, a folder or a --pattern"
+                "each class of the training set has only one image, so there is "
+                "nothing to learn. If its labels are row numbers or file names, give "
+                "the class in a column, a folder or a --pattern"
             )
 
     @cached_property

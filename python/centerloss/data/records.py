@@ -83,6 +83,20 @@ def _open(path: Path, **options: Any) -> Any:
     return lmdb.open(os.fsencode(path), **options)  # The name need not be UTF-8.
 
 
+def _open_to_read(path: Path, mode: int) -> Any:
+    """With the lock that keeps a writer from reusing pages, unless none can write."""
+    ours = (path / "dataset.json").is_file()  # These never change.
+    if ours or not mode & 0o222 or os.statvfs(path).f_flag & os.ST_RDONLY:
+        return _open(path, readonly=True, lock=False)
+    lock = path / "lock.mdb"
+    if not os.access(lock if lock.exists() else path, os.W_OK):
+        raise Error(
+            f"cannot lock the LMDB {path}; if nothing writes to it, say so with "
+            f"`chmod a-w {path}/data.mdb`"
+        )
+    return _open(path, readonly=True, mode=0o666)
+
+
 @contextmanager
 def _transaction(path: Path) -> Iterator[Any]:
     try:
@@ -90,10 +104,7 @@ def _transaction(path: Path) -> Iterator[Any]:
         with _opening:
             database = _handles.get(key := (status.st_dev, status.st_ino))
             if database is None:
-                # No lock: the disk may be read-only, and closing a second handle on
-                # the lock file would release those of a Caffe in this process.
-                database = _open(path, readonly=True, lock=False)
-                _handles[key] = database
+                database = _handles[key] = _open_to_read(path, status.st_mode)
         # Reading past the end of a mapped file would kill the process.
         pages = database.info()["last_pgno"] + 1
         if status.st_size < pages * database.stat()["psize"]:

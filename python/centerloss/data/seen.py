@@ -75,11 +75,6 @@ class Seen:
     def holds(self, hashes: Hashes) -> NDArray[np.bool_]:
         return _among(hashes, self.hashes)
 
-    def unrelated(self, source: Source, format: ImageFormat) -> str:
-        """For callers that have not moved to `same_classes`."""
-        same = compare_numberings(self.numbering, source.numbering())
-        return "it is another re-ID set" if same is False else ""
-
 
 def compare_classes(
     trained: Collection[str], seen: Seen | None, source: Source, format: ImageFormat
