@@ -76,7 +76,7 @@ def _along(angle: float) -> NDArray[np.float64]:
 
 
 def _beyond(angle: float, box: Box, share: float) -> NDArray[np.float64]:
-    """The distance past a line that lies a `share` of the way from `box` to the frame."""
+    """The distance past a line a `share` of the way from `box` to the frame."""
     along = _along(angle)
     start = along[box[1] : box[3], box[0] : box[2]].max()
     return np.asarray(along - start - share * (along.max() - start))

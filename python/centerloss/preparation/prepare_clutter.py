@@ -86,8 +86,7 @@ def _find(
     paper = _closed(smooth, side // 4)
     bare = np.quantile(paper[::4, ::4], 0.02) > 0.6 * paper.max()  # No desk or shadow.
     ruled = _darkness(smooth, paper, smooth)
-    # Only a desk hides part of a line, and a line in plain sight may be a stroke.
-    erased, rules = erase_rules(ruled, 0.9 if bare else 0.35)
+    erased, rules = erase_rules(ruled, paper)
     bare, inked = bare and not rules, erased > STROKE * peak(erased)
     if plain and _is_cut_out(plain, inked, rules):
         return plain
@@ -96,7 +95,8 @@ def _find(
     paper = _closed(smooth, int(np.clip(3.5 * width, side / 24, side / 4)))
     darkness = np.minimum(_darkness(smooth, paper, smooth), erased)
     marked = darkness > max(0.25 * peak(darkness), LEAST_CONTRAST)
-    labels, boxes = _components(marked & ~_shadow_tips(marked, smooth, paper, width))
+    tips = _shadow_tips(marked, smooth, paper, width)
+    labels, boxes = _components(marked & ~tips)
     if peak(darkness) < faintest or not len(boxes):
         if plain and bare and max(plain.strokes.shape) < 0.9 * side:
             return plain  # One blot, wider than the window.
@@ -108,6 +108,7 @@ def _find(
     own = _dilated(np.append(False, kept)[labels], 5)
     sharp = _darkness(pixels, paper, smooth)
     sharp = np.where(erased < ruled, np.minimum(sharp, erased), sharp)
+    sharp[_dilated(tips, 5) & ~own] = 0
     ink = float(np.quantile(sharp[own], 0.97))
     rows, columns = np.nonzero(
         own & (darkness >= STROKE * min(ink, darkness[own].max()))
@@ -141,7 +142,7 @@ def _darkness(pixels: Levels, paper: Levels, smooth: Levels) -> Darkness:
 
 
 def _shadow_tips(marked: Mask, smooth: Levels, paper: Levels, width: float) -> Mask:
-    """Marks with a side that is no edge in the image: the closing cut them off there."""
+    """Marks with a side that is no edge in the image, where the closing cut them."""
     labels, _ = _components(marked)
     outline, window = _outline(marked), int(max(width / 2, 4)) | 1
     edge = _dilated(smooth, window) - _eroded(smooth, window)

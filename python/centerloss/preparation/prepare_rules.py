@@ -14,19 +14,19 @@ _BIN = 3  # Pixels of offset in a cell of the Hough transform.
 _MOST_TRIES = 200
 
 
-def erase_rules(darkness: Darkness, least_share: float) -> tuple[Darkness, int]:
-    """Without the thin straight lines that cross `least_share` of it; and how many."""
+def erase_rules(darkness: Darkness, paper: NDArray[Any]) -> tuple[Darkness, int]:
+    """Without the thin straight lines that cross the `paper`; and their number."""
     erased, count = darkness.copy(), 0
     reach = max(darkness.shape) // 110 + 2  # Pixels from a line's middle to the paper.
-    for before, after in ((darkness, erased), (darkness.T, erased.T)):
-        for line in _lines(before, reach, least_share):
-            _erase(after, line, reach)
+    for axes in ((0, 1), (1, 0)):
+        for line in _lines(darkness.transpose(axes), paper.transpose(axes), reach):
+            _erase(erased.transpose(axes), line, reach)
             count += 1
     return erased, count
 
 
 def _lines(
-    darkness: Darkness, reach: int, least_share: float
+    darkness: Darkness, paper: NDArray[Any], reach: int
 ) -> Iterator[NDArray[Any]]:
     """For each line within 45 degrees of horizontal, its row in each column."""
     height, width = darkness.shape
@@ -48,7 +48,7 @@ def _lines(
     votes = np.bincount(cells.ravel(), minlength=len(_SLOPES) * bins)
     free = np.ones(len(x), bool)
     for _ in range(_MOST_TRIES):
-        if votes[best := int(votes.argmax())] < count / 6:
+        if votes[best := int(votes.argmax())] < count / 8:
             return
         voters = near = free & (cells[:, best // bins] == best)
         curve = np.array([0, _SLOPES[best // bins], best % bins * _BIN - width / 2])
@@ -60,12 +60,17 @@ def _lines(
         rows = np.polyval(curve, middles).round().astype(int)
         inside = np.flatnonzero((rows >= reach) & (rows < height - reach))
         dark = narrow[rows[inside], inside] > _FAINTEST
-        bend = abs(curve[0]) * width / 4
-        thin = len(set(x[near])) / max(len(inside), count / 4)
+        thin = np.isin(inside, x[near])
+        # A line ends only at the frame or the desk. What ends on the paper is a stroke.
+        ground = paper[rows[inside], inside * _STEP]
+        level = np.median(ground[thin]) if thin.sum() > count / 7 else np.nan
+        on_paper = np.abs(ground - level) < 0.15 * level
+        straight = abs(curve[0]) * width < 0.08
         if (
-            bend < 0.02
-            and thin > least_share * 0.7
-            and dark.sum() > least_share * len(inside)
+            straight
+            and on_paper.any()
+            and dark[on_paper].mean() > 0.88
+            and thin[on_paper].mean() > 0.4
         ):
             yield np.polyval(curve, np.arange(width) - width / 2)
         spent = voters | near
