@@ -156,7 +156,8 @@ def test_a_classifier_keeps_the_share_of_its_own_classes(run_copy, photos, score
     assert named(fresh, threshold=found.threshold) == named(fresh)
     assert named(strangers, keep=1) == 1
     model.centers = model.compute_centers(photos / "known")
-    assert model.rejection is None
+    with pytest.raises(Error, match="other weights or centers"):
+        named(strangers)
 
 
 def test_the_commands_let_a_classifier_say_unknown(run_copy, photos):

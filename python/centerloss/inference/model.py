@@ -157,7 +157,7 @@ class Model:
     @property
     def rejection(self) -> Rejection | None:
         """The threshold for "unknown" that `calibrate` found with `keep`."""
-        if not any(self.run.path.glob("rejection-*")):  # Digests read all the weights.
+        if not rejection.any_in(self.run.path):  # Digests read all the weights.
             return None
         digests = self.digest, self.tables_digest
         return rejection.find(rejection.folder_of(self.run.path, *digests))
@@ -351,6 +351,12 @@ class Model:
         source = open_images(images, self.run.format, **reading)
         if centers is None:
             ranker, held = self.ranker, self.rejection
+            stale = not held and rejection.any_in(self.run.path)
+            if stale and keep is None and threshold is None:
+                raise Error(
+                    f'{self.run.path} has a threshold for "unknown", but for other '
+                    "weights or centers; run `calibrate --keep` again, or pass --keep 1"
+                )
         else:
             lookup = Lookup(self._center_blob, centers.table)
             ranker, held = Ranker(centers.classes, None, lookup), None

@@ -126,6 +126,10 @@ def folder_of(run: Path, digest: str, tables_digest: str) -> Path:
     return run / f"rejection-{digest[:8]}{tables_digest[:8]}"
 
 
+def any_in(run: Path) -> bool:
+    return any(run.glob("rejection-*"))
+
+
 def find(folder: Path) -> Rejection | None:
     OutputFolder(folder, KIND).recover()
     if not (folder / MARKER).is_file():
