@@ -30,12 +30,12 @@ struct Activation {
 namespace activations {
 
 KERNELS_FORMULA Clamp(T x, T low, T high) {
-  return x < low ? low : x > high ? high : x;
+  x = low > x ? low : x;
+  return high < x ? high : x;
 }
 
 KERNELS_FORMULA Logistic(T x) {
-  const T small = ExpOfNegative(-std::abs(x));
-  return (x < 0 ? small : 1) / (1 + small);
+  return 1 / (1 + Exp2(Clamp<T>(x * T(-M_LOG2E), -120, 120)));
 }
 
 /// The normal distribution's CDF. In float it is within 2e-7, by Abramowitz and
@@ -135,7 +135,7 @@ using Activations = std::tuple<ReLU, Clip, Sigmoid, Swish, HardSigmoid,
 }  // namespace activations
 
 constexpr int kActivations = std::tuple_size_v<activations::Activations>;
-constexpr int kRelu = 0;
+constexpr int kRelu = 0, kClip = 1;
 
 /// Calls body(the struct of that row).
 template <int kRow = 0, typename Body>

@@ -9,25 +9,32 @@
 
 namespace kernels {
 
-/// e^x for x <= 0, within two units of the last place, in a form that the
-/// compiler can vectorize. It is 0 where the result would be subnormal.
-KERNELS_HOST_DEVICE KERNELS_INLINED float ExpOfNegative(float x) {
-  constexpr float kRound = 0x1.8p23f;  // Adding it leaves a whole number.
-  const float shifted = x * 1.44269504f + kRound, k = shifted - kRound;
-  // ln 2 in two parts, of which k times the first is exact.
-  const float r = x - k * 0.693359375f + k * 2.12194440e-4f;
-  const float tail =
-      1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
+/// 2^x for x from -126 to 126, within 3e-7, in a form that the compiler can
+/// vectorize. Its speed is its latency, so the polynomial is in Estrin's form.
+KERNELS_HOST_DEVICE KERNELS_INLINED float Exp2(float x) {
+  constexpr float kRound = 0x1.8p23f + 127;  // Adding it leaves an exponent.
+  const float shifted = x + kRound, f = x - (shifted - kRound), square = f * f;
+  // The minimax polynomial of 2^f, for f from -1/2 to 1/2.
+  const float series =
+      (1 + 0.693146978f * f) +
+      square * ((0.240222421f + 0.0555073375f * f) +
+                square * (0.00967151293f + 0.00132647273f * f));
   uint32_t bits;
   memcpy(&bits, &shifted, sizeof bits);
-  bits = (bits + 127) << 23;
+  bits <<= 23;
   float power;
   memcpy(&power, &bits, sizeof power);
-  return x < -87 ? 0 : series * power;
+  return series * power;
 }
 
-KERNELS_HOST_DEVICE double ExpOfNegative(double x) { return std::exp(x); }
+KERNELS_HOST_DEVICE double Exp2(double x) { return std::exp2(x); }
+
+/// e^x for x <= 0. It is 0 where a float would be subnormal.
+template <typename T>
+KERNELS_HOST_DEVICE KERNELS_INLINED T ExpOfNegative(T x) {
+  const T value = Exp2(x * T(M_LOG2E));
+  return x < -87 ? 0 : value;
+}
 
 }  // namespace kernels
 

@@ -132,7 +132,7 @@ class Convolvers : public testing::Test {
       }
 
       shape.packed = shape.adds = true;
-      shape.slope = 0.25;
+      shape.activation.a = 0.25;
       PackedWeights packed(device_->pool, [&] {
         return std::vector<float>(w.begin(), w.end());
       });

@@ -11,6 +11,7 @@
 
 #include "caffe/engine/memory_pool.hpp"
 #include "caffe/engine/values.hpp"
+#include "kernels/activations.hpp"
 
 namespace caffe::engine {
 
@@ -25,9 +26,9 @@ struct ConvShape {
 
   /// For inference on the CPU: the weights are given once, to Pack.
   bool packed = false;
-  /// Only if packed: y's old values are added, and then a ReLU is applied.
+  /// Only if packed: y's old values are added, and then this is applied.
   bool adds = false;
-  float slope = 1;
+  kernels::Activation activation;
 
   int64_t in_image() const { return int64_t{in_channels} * in[0] * in[1]; }
   int64_t out_image() const { return int64_t{out_channels} * out[0] * out[1]; }
@@ -36,7 +37,8 @@ struct ConvShape {
   }
   auto key() const {
     return std::tie(images, groups, in_channels, out_channels, in, out, kernel,
-                    stride, pad, dilation, type, bias, packed, adds, slope);
+                    stride, pad, dilation, type, bias, packed, adds,
+                    activation.row, activation.a, activation.b);
   }
 };
 

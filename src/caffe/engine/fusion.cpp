@@ -143,11 +143,11 @@ Chain TakeChain(NodeBuilder& builder, bool folds) {
   chain.activation = builder.Take<ReLU>([&](auto& layer) {
     return builder.empty() || layer.relu_param().negative_slope() >= 0;
   });
-  if (!chain.activation && !chain.sum && !folds) {
+  if (!chain.activation && !chain.sum)
     chain.activation = TakeOtherActivation(builder);
+  if (!chain.activation && !chain.sum && !folds) {
     chain.prelu = builder.Take<PReLULayer<float>>([&](auto& layer) {
-      return !chain.activation &&
-             (builder.empty() || !layer.prelu_param().channel_shared());
+      return builder.empty() || !layer.prelu_param().channel_shared();
     });
   }
   if (chain.activation)

@@ -5,6 +5,10 @@
 
 namespace caffe::engine {
 
+/// Device::Map, which a convolver may need too.
+void MapOnCpu(ChannelLayout layout, const ChannelMap& map, const void* x,
+              const void* addend, void* y);
+
 /// The Device for OpenMP's threads. Each takes the same share of the batch in
 /// every kernel, and so finds its images in its own cache.
 class CpuDevice final : public Device {
@@ -28,7 +32,9 @@ class CpuDevice final : public Device {
                       const float* weight, float* mean,
                       float* variance) override;
   void Map(ChannelLayout layout, const ChannelMap& map, const void* x,
-           const void* addend, void* y) override;
+           const void* addend, void* y) override {
+    MapOnCpu(layout, map, x, addend, y);
+  }
   void MapBackward(ChannelLayout layout, const ChannelMap& map, bool measured,
                    const void* x, const void* dy, ChannelDiffs diffs) override;
   void PoolingForward(const PoolingShape& shape, const void* x, void* y,

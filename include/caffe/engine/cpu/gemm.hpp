@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "caffe/engine/values.hpp"
+#include "kernels/activations.hpp"
 
 namespace caffe::engine {
 
@@ -64,14 +65,14 @@ struct Panels {
 void Pack(const Matrix& from, const Panels& to);
 
 /// What follows a product: the bias of each column and the result's old values
-/// are added, and then a ReLU of this slope is applied.
+/// are added, and then the activation is applied.
 struct Finish {
   const float* bias = nullptr;
   bool adds = false;
-  float slope = 1;
+  kernels::Activation activation;
 
   Finish From(int64_t column) const {
-    return {bias ? bias + column : nullptr, adds, slope};
+    return {bias ? bias + column : nullptr, adds, activation};
   }
 };
 

@@ -4,6 +4,7 @@
 #ifndef CAFFE_ENGINE_CPU_VECTOR_KERNELS_HPP_
 #define CAFFE_ENGINE_CPU_VECTOR_KERNELS_HPP_
 
+#include <array>
 #include <cstdint>
 
 #include "caffe/engine/cpu/gemm.hpp"
@@ -48,9 +49,38 @@ struct Correlation {
   int run_count;
   void* out;
   Finish finish;
+  /// The next rows of both arrays, with their bytes for each value of `out`.
+  Ahead ahead[2];
 };
 
+/// Values from `begin` to `end` of arrays with their channels last, in lines of
+/// `width`. A line holds whole pixels, so position j of each is of one channel.
+struct Lines {
+  /// For each position. dx = gain dv - offset - tilt (x - mean), and the rest
+  /// are as in Coefficients.
+  struct Lanes {
+    float *mean, *gain, *bias, *slope, *offset, *tilt;
+  };
+  /// What a pass of gradients writes. The last takes the ReLU's mask from y.
+  enum Written { kNothing, kDx, kDv, kDvByOutput };
+
+  Type type;
+  int64_t begin, end;
+  int width;
+  Lanes lanes;
+  kernels::Activation activation;
+};
+/// Lanes of sums, which the kernels add to.
+using Sums = std::array<float*, 3>;
+
 struct VectorKernels {
+  /// Sums x - mean and its square.
+  void (*moments)(const Lines& lines, const void* x, Sums sums);
+  void (*map)(const Lines& lines, const void* x, const void* addend, void* y);
+  /// Sums dv, dv (x - mean) and the slope's gradient, unless `sums` are null.
+  void (*gradients)(const Lines& lines, const void* x, const void* y,
+                    const void* dy, Sums sums, Lines::Written written,
+                    void* out);
   void (*correlate)(const Correlation& row);
   /// Reads `out` as its gradient, and adds the weights' gradient to `weights`.
   void (*correlate_weights)(const Correlation& row);

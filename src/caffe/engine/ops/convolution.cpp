@@ -77,7 +77,7 @@ class ConvolutionOp : public Op {
     shape.type = format_.type;
     shape.bias |= tail_.norm || tail_.scale;
     shape.adds = tail_.sum;
-    shape.slope = tail_.function.a;
+    shape.activation = tail_.function;
     return shape;
   }
 

@@ -100,7 +100,7 @@ class DepthwiseConvolver : public Convolver {
     float* weights = s_.packed ? packed_ : ByTap(w, HostScratch({Bytes()})[0]);
     ForEachRow(Shares(), [&](int, int64_t image, int row) {
       OutputRow(Kernels().correlate, x, weights, y, image, row,
-                {bias, s_.adds, s_.slope});
+                {bias, s_.adds, s_.activation});
     });
   }
 
@@ -186,10 +186,12 @@ class DepthwiseConvolver : public Convolver {
            const SourceRow& source_row) const {
     thread_local std::vector<Correlation::Run> runs;
     runs.clear();
+    int64_t lowest = 0;
     const int64_t channels = s_.groups;
     for (int i = 0; i < s_.kernel[0]; ++i) {
       const int64_t h = source_row(i);
       if (h < 0 || h >= size[0]) continue;
+      lowest = std::max(lowest, h);
       for (const Columns::Run& run : columns.runs) {
         runs.push_back(
             {At(source, s_.type, (h * size[1] + run.column) * channels),
@@ -197,11 +199,29 @@ class DepthwiseConvolver : public Convolver {
              weights + (i * s_.kernel[1] + run.tap) * pitch_});
       }
     }
-    kernel({s_.type, s_.groups, columns.count, columns.width, columns.stride,
-            columns.source_step * channels, columns.step * channels,
-            columns.tap_step * pitch_, runs.data(),
+    // The source moves on by as much as its size is of the result's.
+    const int64_t value = SizeOf(s_.type), line = size[1] * channels;
+    const int64_t pace =
+        &columns == &forward_ ? s_.stride[0] * s_.stride[1] : 1;
+    const Ahead next_source{uintptr_t(At(source, s_.type, (lowest + 1) * line)),
+                            pace * value};
+    const Ahead next_result{uintptr_t(At(result, s_.type,
+                                         (columns.step + columns.first) *
+                                             columns.count * channels)),
+                            value};
+    kernel({s_.type,
+            s_.groups,
+            columns.count,
+            columns.width,
+            columns.stride,
+            columns.source_step * channels,
+            columns.step * channels,
+            columns.tap_step * pitch_,
+            runs.data(),
             static_cast<int>(runs.size()),
-            At(result, s_.type, columns.first * channels), finish});
+            At(result, s_.type, columns.first * channels),
+            finish,
+            {next_source, next_result}});
   }
 
   const ConvShape s_;

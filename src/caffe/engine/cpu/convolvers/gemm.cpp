@@ -47,7 +47,7 @@ class GemmConvolver : public Convolver {
     const Room room = MakeRoom(false);
     if (!s_.packed) PackAll(w, true, room.ordered, room.panels);
     float* panels = s_.packed ? packed_ : room.panels;
-    const Finish finish{bias, s_.adds, s_.slope};
+    const Finish finish{bias, s_.adds, s_.activation};
     for (int64_t first = 0; first < s_.images; first += chunk_) {
       const int images = std::min(chunk_, s_.images - first);
       const Matrix in = Patches(x, first, images, room);

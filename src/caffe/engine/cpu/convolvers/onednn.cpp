@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "caffe/engine/convolver.hpp"
+#include "caffe/engine/cpu/cpu_device.hpp"
 #include "caffe/system/host_memory.hpp"
 
 namespace caffe::engine {
@@ -65,6 +66,12 @@ class OneDnnConvolver : public Convolver {
     float* own = shape_.packed ? packed_ : forward_->Room();
     if (!shape_.packed) forward_->reorder({w, own});
     forward_->run({x, own, bias, y});
+    if (rectifies()) return;
+    ChannelMap map;
+    map.activation = shape_.activation;
+    MapOnCpu(
+        {static_cast<int>(shape_.images * shape_.out_image()), 1, shape_.type},
+        map, y, nullptr, y);
   }
 
   void Backward(const void* x, const float* w, const void* dy, void* dx, bool,
@@ -98,6 +105,8 @@ class OneDnnConvolver : public Convolver {
   bool can_add() const override { return false; }
 
  private:
+  bool rectifies() const { return shape_.activation.row == kernels::kRelu; }
+
   memory::desc CaffeWeights() const {
     return {w_dims_, memory::data_type::f32,
             shape_.groups > 1 ? Tag::goihw : Tag::oihw};
@@ -109,7 +118,8 @@ class OneDnnConvolver : public Convolver {
 
   ForwardPass::primitive_desc DescribeForward() const {
     return Describe<ForwardPass>(
-        Attributes(shape_.adds, shape_.slope), std::tuple(),
+        Attributes(shape_.adds, rectifies() ? shape_.activation.a : 1),
+        std::tuple(),
         shape_.packed ? dnnl::prop_kind::forward_inference
                       : dnnl::prop_kind::forward_training,
         dnnl::algorithm::convolution_direct, x_, AnyWeights(shape_.type), bias_,

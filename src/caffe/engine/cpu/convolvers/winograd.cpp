@@ -117,7 +117,7 @@ class WinogradConvolver : public Convolver {
       Products(inputs, filters, InFloats(outputs));
       Kernels().adjoint(
           y_, tiles, InFloats(outputs),
-          {bias ? bias + block.begin : nullptr, s_.adds, s_.slope},
+          {bias ? bias + block.begin : nullptr, s_.adds, s_.activation},
           At(y, s_.type, block.begin), 0);
     };
     if (by_filters_) {

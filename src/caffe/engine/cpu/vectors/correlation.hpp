@@ -18,6 +18,17 @@ template <typename T, bool kForWeights, int kWidth, int kStride>
   for (int c = 0; c < r.channels; c += kLanes) {
     const int lanes = std::min(r.channels - c, kLanes);
     T* out = static_cast<T*>(r.out) + first * r.out_pitch + c;
+    // The walk across the channels defeats the hardware's prefetcher.
+    const int64_t done =
+        int64_t{first} * r.channels + c * std::min(outputs, kTileOutputs);
+    for (const Ahead& rows : r.ahead) {
+      for (int line = 0; line < kTileOutputs * kLanes * rows.bytes;
+           line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(
+                               rows.start + done * rows.bytes + line),
+                           0, 2);
+      }
+    }
     Vector y[kTileOutputs];
     const Vector bias =
         r.finish.bias ? Read(r.finish.bias + c, lanes) : Vector{};
@@ -56,9 +67,14 @@ template <typename T, bool kForWeights, int kWidth, int kStride>
         Write(Read(sum, kLanes) + w[k], sum, kLanes);
       }
     }
+    if (kForWeights) continue;
+    Activate<kTileOutputs>(r.finish.activation,
+                           [&](const auto& body) KERNELS_INLINED {
 #pragma GCC unroll 8
-    for (int t = 0; t < kTileOutputs * !kForWeights; ++t) {
-      if (r.finish.slope != 1) y[t] = Rectify(y[t], r.finish.slope);
+                             for (Vector& v : y) body(v);
+                           });
+#pragma GCC unroll 8
+    for (int t = 0; t < kTileOutputs; ++t) {
       if (t < outputs) Write(y[t], out + t * r.out_pitch, lanes);
     }
   }

@@ -77,10 +77,10 @@ template <typename T, int kRows, int kCount>
       each([&](Vector& sum, int i, int j, int count)
                KERNELS_INLINED { sum += Read(at(i, j), count); });
     }
-    if (finish.slope != 1) {
-      each([&](Vector& sum, int, int, int)
-               KERNELS_INLINED { sum = Rectify(sum, finish.slope); });
-    }
+    Activate<kRows * kCount>(
+        finish.activation, [&](const auto& body) KERNELS_INLINED {
+          each([&](Vector& sum, int, int, int) KERNELS_INLINED { body(sum); });
+        });
     each([&](Vector& sum, int i, int j, int count)
              KERNELS_INLINED { Write(sum, at(i, j), count); });
   };

@@ -263,19 +263,23 @@ void AdjointAs(const Tiling t, Range tiles, const Points points,
             [&](int j, Vector v) KERNELS_INLINED { half[i][j] = v; });
       }
       for (int j = corner.columns.begin; j < corner.columns.end; ++j) {
-        M::Adjoint([&](int i) KERNELS_INLINED { return half[i][j]; },
-                   [&](int i, Vector v) KERNELS_INLINED {
-                     if (!corner.lanes[i]) return;
-                     T* pixel =
-                         images + (corner.offsets[i] + j * t.channels + lane);
-                     const bool written =
-                         kRole == kInput && ((corner.row && i < kOverlap) ||
-                                             (corner.column && j < kOverlap));
-                     if (kRole != kFilter) FetchNext<M>(t, pixel);
-                     if (written || finish.adds) v += Read(pixel, kLanes);
-                     if (kRole == kOutput) v = Rectify(v + bias, finish.slope);
-                     Write(v, pixel, kLanes);
-                   });
+        M::Adjoint(
+            [&](int i) KERNELS_INLINED { return half[i][j]; },
+            [&](int i, Vector v) KERNELS_INLINED {
+              if (!corner.lanes[i]) return;
+              T* pixel = images + (corner.offsets[i] + j * t.channels + lane);
+              const bool written =
+                  kRole == kInput && ((corner.row && i < kOverlap) ||
+                                      (corner.column && j < kOverlap));
+              if (kRole != kFilter) FetchNext<M>(t, pixel);
+              if (written || finish.adds) v += Read(pixel, kLanes);
+              if (kRole == kOutput) {
+                v += bias;
+                Activate<1>(finish.activation,
+                            [&](const auto& body) KERNELS_INLINED { body(v); });
+              }
+              Write(v, pixel, kLanes);
+            });
       }
     }
   }
