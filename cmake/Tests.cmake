@@ -40,3 +40,5 @@ foreach(source ${sources})
   target_link_libraries(${name} PRIVATE caffe)
   add_dependencies(benchmarks ${name})
 endforeach()
+# It is preloaded, and must not bring a second libcaffe into the process.
+set_target_properties(many_threads PROPERTIES LINK_LIBRARIES "OpenMP::OpenMP_CXX;${CMAKE_DL_LIBS}")

@@ -255,7 +255,7 @@ TEST(EngineChoice, LayersRunAsOneWhereNobodyCanLook) {
                 "y") +
       LayerText("Scale", "", "y") +
       LayerText("Eltwise", "bottom: 'x1'", "y", "z") +
-      LayerText("ReLU", "", "z", "z");
+      LayerText("ReLU", "", "z", "z") + LayerText("TanH", "", "z", "out");
   const auto device = engine::MakeCpuDevice();
   const auto length = [&](int first, Phase phase,
                           std::optional<std::vector<int>> kept) {

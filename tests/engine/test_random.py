@@ -17,6 +17,7 @@ HOSTS = {
     "thread limit": {"OMP_NUM_THREADS": "4", "OMP_THREAD_LIMIT": "2"},
     "dynamic threads": {"OMP_NUM_THREADS": "4", "OMP_DYNAMIC": "true"},
     "no teams": {"OMP_NUM_THREADS": "2", "OMP_MAX_ACTIVE_LEVELS": "0"},
+    "oneDNN, as with AMX": {"CAFFE_ENGINE": "ONEDNN"},
     "AVX2": {"ONEDNN_MAX_CPU_ISA": "AVX2"},
     "SSE4.1": {"ONEDNN_MAX_CPU_ISA": "SSE41"},
 }

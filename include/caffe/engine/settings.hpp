@@ -3,7 +3,7 @@
 
 namespace caffe::engine {
 
-enum class Engine { kDefault, kCaffe, kGraph };
+enum class Engine { kDefault, kCaffe, kGraph, kOneDnn };
 
 /// What CAFFE_ENGINE says in the environment.
 Engine ChosenEngine();

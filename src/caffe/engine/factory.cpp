@@ -23,10 +23,11 @@ Engine ChosenEngine() {
   if (!name || !*name || boost::iequals(name, "DEFAULT"))
     return Engine::kDefault;
   if (boost::iequals(name, "GRAPH")) return Engine::kGraph;
+  if (boost::iequals(name, "ONEDNN")) return Engine::kOneDnn;
   REFUSE_IF(!boost::iequals(name, "CAFFE"))
       << "The environment sets CAFFE_ENGINE to '" << name
-      << "'. Set it to DEFAULT, to CAFFE for Caffe's original layers, or to "
-         "GRAPH for CUDA graphs.";
+      << "'. Set it to DEFAULT, to CAFFE for Caffe's original layers, to GRAPH "
+         "for CUDA graphs, or to ONEDNN for oneDNN's convolutions.";
   return Engine::kCaffe;
 }
 

@@ -51,6 +51,7 @@ class ConvolutionOp : public Op {
     const std::string tail = tail_.name();
     ConvShape shape = Shape();
     shape.packed = !e.trains && device_.packs_weights();
+    if (shape.packed) Prepare(shape);  // Or its weights would split the pool.
     e.Emit("Convolution" + (tail.empty() ? "" : "+" + tail), {x, addend},
            {{y, {addend == x ? nullptr : addend}}}, [=] {
              if (addend) MoveInto(addend, y);

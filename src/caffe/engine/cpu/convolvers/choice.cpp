@@ -7,13 +7,16 @@
 
 #include "caffe/engine/convolver.hpp"
 #include "caffe/engine/cpu/onednn.hpp"
+#include "caffe/engine/settings.hpp"
 
 namespace caffe::engine {
 namespace {
 
-/// Only oneDNN has kernels for Intel's matrix units.
-bool HasMatrixUnit(const ConvShape& s) {
-  return s.type == Type::kBfloat && CpuHas(dnnl::cpu_isa::avx512_core_amx);
+/// Only oneDNN has kernels for Intel's matrix units. Ours are tuned on AMD's
+/// processors, so a setting lets anyone compare the two.
+bool PrefersOneDnn(const ConvShape& s) {
+  return ChosenEngine() == Engine::kOneDnn ||
+         (s.type == Type::kBfloat && CpuHas(dnnl::cpu_isa::avx512_core_amx));
 }
 
 /// The only place that sends work to oneDNN's convolution. Version 2.6 crashes
@@ -35,7 +38,7 @@ bool OneDnnIsTrusted(const ConvShape& s) {
 }
 
 bool GemmIsFaster(const ConvShape& s) {
-  if (HasMatrixUnit(s)) return false;
+  if (PrefersOneDnn(s)) return false;
   if (s.kernel == Pair{1, 1}) return true;
   // oneDNN's direct kernels go along a row, so short rows leave them idle.
   const bool narrow = s.out[1] <= 7 && s.out[0] <= 16;
@@ -62,7 +65,7 @@ std::unique_ptr<Convolver> MakeCpuConvolver(const ConvShape& shape) {
   if (shape.groups == shape.in_channels && shape.groups == shape.out_channels) {
     return MakeDepthwiseConvolver(shape);
   }
-  if (!HasMatrixUnit(shape) && WinogradSpeedup(shape) > 1)
+  if (!PrefersOneDnn(shape) && WinogradSpeedup(shape) > 1)
     return MakeWinogradConvolver(shape);
   const ConvolverMaker make = OneDnnIsTrusted(shape) && !GemmIsFaster(shape)
                                   ? MakeOneDnnConvolver
