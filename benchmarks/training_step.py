@@ -28,6 +28,7 @@ from numpy.typing import NDArray
 
 import caffe
 from caffe.proto import caffe_pb2
+from centerloss.nets.filling import fill
 from centerloss.nets.loading import as_file
 
 Weights = dict[str, list[NDArray[Any]]]
@@ -144,7 +145,9 @@ class Worker:
         cls.idle_mb = cls.used_mb("VmRSS")
 
     @classmethod
-    def start(cls, who: Contender, text: bytes, weights: Weights) -> None:
+    def start(
+        cls, who: Contender, text: bytes, weights: Weights, backbone: Path | None
+    ) -> None:
         net = caffe_pb2.NetParameter.FromString(text)
         solver = caffe_pb2.SolverParameter(
             precision=["FLOAT32", "BFLOAT16"][who.bfloat]
@@ -152,6 +155,8 @@ class Worker:
         solver.MergeFrom(SOLVER)
         if who.engine:
             cls.solver = CaffeSolver(net, solver, cls.gpu)
+            for name, blobs in weights.items():
+                fill(cls.solver.net.params[name], blobs)
             if who.shares_memory:
                 cls.solver.net.share_memory()
         else:
@@ -166,6 +171,7 @@ class Worker:
                 who.channels_last,
                 who.compiled,
                 who.graphed,
+                backbone,
             )
         cls.solver.feed(*batch(net))
 
@@ -203,9 +209,17 @@ def busy_processes(count: int) -> Iterator[None]:
         yield
 
 
-def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
+def measure(
+    net: Any,
+    options: argparse.Namespace,
+    start: Weights | None = None,
+    backbone: Path | None = None,
+) -> dict[str, Any]:
+    """An imported net comes with its weights, `start`, and its saved PyTorch module."""
     # The solver's seed gives each Caffe process these same weights.
     weights = CaffeSolver(net, SOLVER).weights()
+    if backbone:
+        weights = {x.name: weights[x.name] for x in net.layer[-3:] if x.name in weights}
     results: dict[str, Any] = {}
     with ExitStack() as stack:
         pools = {}
@@ -213,12 +227,14 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
             pool = pools[who.name] = stack.enter_context(
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             )
-            given = {} if who.engine else weights
+            given = (start or {}) if who.engine else weights
             ours = {"CAFFE_ENGINE": who.engine}
             theirs = LEAN_ENVIRONMENT if who.lean else TORCH_ENVIRONMENT
             with patch.dict(os.environ, ours if who.engine else theirs):
                 pool.submit(Worker.load, who, options.gpu).result()
-            pool.submit(Worker.start, who, net.SerializeToString(), given).result()
+            pool.submit(
+                Worker.start, who, net.SerializeToString(), given, backbone
+            ).result()
             losses, memory = pool.submit(Worker.warm_up).result()
             results[who.name] = {
                 "losses": losses,
@@ -228,7 +244,8 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
             }
             expected = results["Ours"]["losses"]
             # An untrained deep net magnifies bfloat16's rounding from step to step.
-            steps, gap = (1, 0.03) if who.bfloat else (3, 0.01)
+            # An imported net has its weights on other scales, so its steps differ.
+            steps, gap = (1, 0.03) if who.bfloat or backbone else (3, 0.01)
             if not np.allclose(losses[:steps], expected[:steps], rtol=gap):
                 sys.exit(f"{who.name} has the losses {losses}, not {expected}")
         for _ in range(options.rounds):
@@ -242,18 +259,8 @@ def measure(net: Any, options: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "nets",
-        nargs="*",
-        default=[name for name in nets.NETS if name != "resnet50-256"],
-        help=f"any of {', '.join(nets.NETS)} (default: all but the last, which is "
-        "for a GPU), or a prototxt file",
-    )
-    parser.add_argument(
-        "--shape", type=int, nargs=4, metavar=tuple("NCHW"), help="a file's batch"
-    )
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """With the options that choose the contenders and the turns."""
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument(
         "--all", action="store_true", help="also with every blob kept, and no engines"
@@ -267,25 +274,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every timing here")
     options = parser.parse_args()
-    for name in set(options.nets) - set(nets.NETS):
-        if not (options.shape and Path(name).is_file()):
-            parser.error(f"{name} is neither a known net nor a file with --shape")
     if options.gpu and not caffe.gpu_count():
         parser.error("--gpu needs a GPU build of Caffe and a card")
     caffe.log_to_file(os.devnull)
+    return options
+
+
+def report(run: Callable[[str], dict[str, Any]], options: argparse.Namespace) -> None:
     print(
         "| Net | Contender | Step, ms | Range | Against ours | Peak memory, MB |"
         + " Busy, ms |" * bool(options.busy)
     )
     print("|---|---|--:|--:|--:|--:|" + "--:|" * bool(options.busy))
-    report = {}
+    timings = {}
     for net in options.nets:
-        proto = (
-            nets.NETS[net]()
-            if net in nets.NETS
-            else nets.read(Path(net), options.shape)
-        )
-        results = report[net] = measure(proto, options)
+        results = timings[net] = run(net)
         ours = statistics.median(results["Ours"]["ms"])
         for name, result in results.items():
             times = result["ms"]
@@ -300,7 +303,33 @@ def main() -> None:
                 flush=True,
             )
     if options.json:
-        options.json.write_text(json.dumps(report, indent=2))
+        options.json.write_text(json.dumps(timings, indent=2))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "nets",
+        nargs="*",
+        default=[name for name in nets.NETS if name != "resnet50-256"],
+        help=f"any of {', '.join(nets.NETS)} (default: all but the last, which is "
+        "for a GPU), or a prototxt file",
+    )
+    parser.add_argument(
+        "--shape", type=int, nargs=4, metavar=tuple("NCHW"), help="a file's batch"
+    )
+    options = parse(parser)
+    for name in set(options.nets) - set(nets.NETS):
+        if not (options.shape and Path(name).is_file()):
+            parser.error(f"{name} is neither a known net nor a file with --shape")
+
+    def run(net: str) -> dict[str, Any]:
+        known = nets.NETS.get(net)
+        return measure(
+            known() if known else nets.read(Path(net), options.shape), options
+        )
+
+    report(run, options)
 
 
 if __name__ == "__main__":

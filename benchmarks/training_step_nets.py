@@ -10,7 +10,7 @@ from caffe import params as P
 from caffe.proto import caffe_pb2
 from centerloss.backbones.base import BATCH_NORM
 from centerloss.data.images import ImageFormat
-from centerloss.nets.body import build_body
+from centerloss.nets.body import Body, build_body
 from centerloss.nets.loading import read_prototxt
 from centerloss.objectives.base import XAVIER
 from centerloss.recipe import Recipe
@@ -91,6 +91,10 @@ def build(
 ) -> Any:
     """A backbone's NetParameter. Its last three layers are the head and the losses."""
     body = build_body(Recipe.create(backbone=backbone, **more), ImageFormat(*shape[1:]))
+    return with_head(body, shape, classes)
+
+
+def with_head(body: Body, shape: Shape, classes: int) -> Any:
     net = _fed(shape)
     net.layer.extend(body.layers)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -131,8 +132,26 @@ class Twin(nn.Module):
         return torch.stack([blobs[name] for name in self.losses]).sum()
 
 
+class Headed(nn.Module):
+    """A backbone that takes R, G, B, before the last three layers of `net`."""
+
+    def __init__(self, backbone: nn.Module, net: Any, weights: Weights) -> None:
+        super().__init__()
+        head = caffe_pb2.NetParameter(layer=[net.layer[0], *net.layer[-3:]])
+        head.layer[1].bottom[0] = head.layer[3].bottom[0] = "data"
+        self.backbone, self.head = backbone.train(), Twin(head, weights)
+        self.learned = self.head.learned
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        loss: Tensor = self.head(self.backbone(images), labels)
+        return loss
+
+
 class TorchSolver:
-    """`net` and `solver` are Caffe's messages; `weights` are the starting values."""
+    """`net` and `solver` are Caffe's messages; `weights` are the starting values.
+
+    `backbone` is a saved module that stands for all of `net` but its head.
+    """
 
     def __init__(
         self,
@@ -143,18 +162,24 @@ class TorchSolver:
         channels_last: bool,
         compiled: bool = False,
         graphed: bool = False,
+        backbone: Path | None = None,
     ) -> None:
         self.graph = torch.cuda.CUDAGraph() if graphed else None
         self.steps = 0
         self.device = device
         self.format = torch.channels_last if channels_last else torch.contiguous_format
         self.bfloat = solver.precision == caffe_pb2.BFLOAT16
-        self.twin = Twin(net, weights)
+        groups = defaultdict(list)
+        self.twin: Twin | Headed
+        if backbone:
+            self.twin = Headed(torch.load(backbone, weights_only=False), net, weights)
+            groups[1, 1] = list(self.twin.backbone.parameters())
+        else:
+            self.twin = Twin(net, weights)
         self.twin.to(device, memory_format=self.format)  # type: ignore[call-overload]
         # On a GPU, this mode replays CUDA graphs.
         mode = "reduce-overhead" if device == "cuda" else "default"
         self.loss = torch.compile(self.twin, mode=mode, disable=not compiled)
-        groups = defaultdict(list)
         for layer in net.layer:
             module = self.twin.learned.get(layer.name)
             for i, parameter in enumerate(module.parameters() if module else ()):
@@ -175,6 +200,8 @@ class TorchSolver:
         )
 
     def feed(self, images: NDArray[Any], labels: NDArray[Any]) -> None:
+        if isinstance(self.twin, Headed):
+            images = images[:, ::-1].copy()
         self.inputs = (
             torch.tensor(images).to(self.device, memory_format=self.format),
             torch.tensor(labels, dtype=torch.long, device=self.device),

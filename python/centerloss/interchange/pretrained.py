@@ -71,7 +71,7 @@ def import_timm(
                 known, pretrained=True, num_classes=0, exportable=True, **sized
             )
             shape = told.input_size[0], *own["size"][::-1]
-            _export(model, shape, path := Path(folder, f"{known}.onnx"))
+            export_module(model, shape, path := Path(folder, f"{known}.onnx"))
         except Exception as error:  # From the Hub's client, timm or PyTorch.
             reason = " ".join(str(error).split())[:300]
             raise Error(f"timm cannot give {name}: {reason}") from error
@@ -92,7 +92,7 @@ def _preparation(told: Any, size: Size | None) -> dict[str, Any]:
     }
 
 
-def _export(model: Any, shape: tuple[int, ...], path: Path) -> None:
+def export_module(model: Any, shape: tuple[int, ...], path: Path) -> None:
     """By the exporter that traces, which is many times faster than the newer one."""
     import torch
 
