@@ -7,10 +7,10 @@ back. Both start from the same random weights, and must agree on the first loss.
 import argparse
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import training_step_nets as nets
 from training_step import Weights, batch, measure, parse, report
 
@@ -26,6 +26,10 @@ CLASSES = 1000
 MEAN, SCALE = 128, 1 / 64
 
 
+def _timed_images(shape: nets.Shape) -> Any:
+    return batch(nets.with_head(Body([], "data", "data"), shape, CLASSES))[0]
+
+
 def imported(name: str, shape: nets.Shape, folder: Path) -> Model:
     """Also leaves net.onnx and the module, net.pt, in `folder`."""
     import timm
@@ -33,13 +37,19 @@ def imported(name: str, shape: nets.Shape, folder: Path) -> Model:
 
     torch.manual_seed(0)
     module = timm.create_model(name, num_classes=0)
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1  # It takes the statistics of the batch that is timed.
-            torch.nn.init.ones_(layer.weight)  # Some start at 0, and so would fold.
-    images = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
-    with torch.no_grad():
-        module(torch.tensor(images).flip(1))
+
+    def keep_statistics(norm: Any, inputs: Any) -> None:
+        norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
+        norm.running_var.copy_(inputs[0].var((0, 2, 3), correction=0))
+
+    # With the statistics of the timed batch, the export computes what training does.
+    images = _timed_images(shape)
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.weight.fill_(1)  # One of 0 would fold its filters away.
+                hooks.enter_context(layer.register_forward_pre_hook(keep_statistics))
+        module.eval()(torch.tensor(images).flip(1))
     torch.save(module, folder / "net.pt")
     export_module(module, shape[1:], path := folder / "net.onnx")
     return import_onnx(path, folder / "run", mean=MEAN, scale=SCALE, rgb=True)
@@ -49,11 +59,10 @@ def training_net(model: Model, shape: nets.Shape) -> tuple[Any, Weights]:
     _, *layers = model.run.backbone().layer
     for layer in layers:  # The benchmarks feed a blob named data.
         for names in (layer.bottom, layer.top):
-            other = {model.run.input: "data", "data": "rgb"}
+            other = {"data": "rgb"} | {model.run.input: "data"}
             names[:] = [other.get(name, name) for name in names]
     body = Body(layers, "data", model.run.feature)
-    images, _ = batch(nets.with_head(body, shape, CLASSES))
-    body, weights = with_batch_norm(body, model.layer_weights, images)
+    body, weights = with_batch_norm(body, model.layer_weights, _timed_images(shape))
     return nets.with_head(body, shape, CLASSES), weights
 
 

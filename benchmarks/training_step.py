@@ -244,8 +244,9 @@ def measure(
             }
             expected = results["Ours"]["losses"]
             # An untrained deep net magnifies bfloat16's rounding from step to step.
-            # An imported net has its weights on other scales, so its steps differ.
-            steps, gap = (1, 0.03) if who.bfloat or backbone else (3, 0.01)
+            steps, gap = (1, 0.03) if who.bfloat else (3, 0.01)
+            if backbone:  # Its weights are on other scales, so its updates differ.
+                steps = 1
             if not np.allclose(losses[:steps], expected[:steps], rtol=gap):
                 sys.exit(f"{who.name} has the losses {losses}, not {expected}")
         for _ in range(options.rounds):

@@ -47,7 +47,9 @@ def main() -> None:
             ["evaluate", run, data / "test", "--out", scores],
         ]
         ours = [timed("-m", "centerloss", *command) for command in commands]
-        metrics = json.loads((scores / "metrics.json").read_bytes())
+        figures = json.loads((scores / "evaluation.json").read_bytes())["trained"][
+            "softmax"
+        ]
         recipe = json.dumps(Run.open(run).own_recipe.to_json())
     script = Path(__file__).with_name("whole_job_torch.py")
     peer = timed(script, options.images, options.model, options.size, recipe)
@@ -57,7 +59,7 @@ def main() -> None:
     print("| Contender | Seconds | Peak memory, MB | Accuracy |\n|---|--:|--:|--:|")
     print(
         f"| Ours ({', '.join(parts)}) | {sum(each[0] for each in ours):.1f} "
-        f"| {max(each[1] for each in ours):.0f} | {metrics['trained']['accuracy']:.2%} |"
+        f"| {max(each[1] for each in ours):.0f} | {figures['top1']:.2%} |"
     )
     print(
         f"| timm and PyTorch | {peer[0]:.1f} | {peer[1]:.0f} | {float(peer[2]):.2%} |"

@@ -230,8 +230,9 @@ def test_refusals(tmp_path, changes, message):
 
 
 @pytest.mark.parametrize("rgb", [False, True])
-def test_a_scale_for_each_channel(tmp_path, rgb):
-    files, net = write_net(tmp_path, INPUT + BODY)
+@pytest.mark.parametrize("body", [BODY, linear("x", "f", 4)], ids=["folded", "a layer"])
+def test_a_scale_for_each_channel(tmp_path, rgb, body):
+    files, net = write_net(tmp_path, INPUT + body)
     options = ["--mean", "90,120,150", "--scale", "0.01,0.02,0.04", *["--rgb"] * rgb]
     run_cli("import", *files, "--feature", "f", *options)
     planes = IMAGES.transpose(0, 3, 1, 2)[:, :: 1 if rgb else -1]
@@ -239,6 +240,7 @@ def test_a_scale_for_each_channel(tmp_path, rgb):
     expected = net.forward_all(x=(planes - mean) * scale)["f"]
     close(Model(files[2]).embed(IMAGES), expected)
     close(in_onnx(Model(files[2]), tmp_path)[0], expected)
+    assert ("colours" in Model(files[2]).layer_weights) == (body != BODY)
 
 
 @pytest.mark.parametrize("mean", ["mean_value: 128", 'mean_file: "nets/mean.pb"'])

@@ -99,7 +99,7 @@ def test_gradients_are_pytorchs(tmp_path, family):
         ("spelled_out", {"HardSwish": 4, "HardSigmoid": 1, "Clip": 0, "Power": 0}),
         ("efficientnet", {"Swish": 4, "Sigmoid": 1, "Scale": 1, "Eltwise": 1}),
         ("convnext", {"LayerNorm": 4, "GELU": 1, "GELUTanh": 1, "Scale": 2}),
-        ("shufflenet", {"ShuffleChannel": 2, "Slice": 2, "Convolution": 4}),
+        ("shufflenet", {"ShuffleChannel": 2, "Slice": 2, "Convolution": 3}),
     ],
 )
 def test_what_is_spelled_out_becomes_one_layer(tmp_path, family, expected):

@@ -107,7 +107,7 @@ def import_model(
     source = _runner(original, weights, caffemodel, checked)
     imported = Imported(
         deploy,
-        weights,
+        dict(weights),  # `source` keeps them as they are.
         image,
         feature,
         format,

@@ -58,8 +58,9 @@ class Standardization:
     ) -> tuple[str, list[float], float]:
         """Start `net`, whose layers read the blob `image`, with a run's kind of input.
 
-        That is B, G, R, with a mean for each channel and one scale. Fixed layers make
-        up the difference. Returns the input's blob, those means and that scale.
+        That is B, G, R, with a mean for each channel and one scale. The first filters,
+        or else fixed layers, make up the difference. Returns the input's blob, those
+        means and that scale.
         """
         order = slice(None, None, -1 if self.rgb else 1)
         means = self.mean.mean(axis=(1, 2), keepdims=True)
@@ -74,13 +75,30 @@ class Standardization:
             layer.bias_param.num_axes = 3
             net.layer.insert(0, layer)
             weights[name] = [(means - self.mean) * self.scale]
-        if (mixing != np.eye(len(mixing))).any():
+        if (mixing != np.eye(len(mixing))).any() and not _fold(
+            mixing, net, weights, image
+        ):
             name, top = free_name(net.layer, "colours"), image
             image = free_name(net.layer, f"{top}_bgr")
             layer, weights[name] = channel_map(name, image, top, mixing)
             net.layer.insert(0, layer)
         net.layer.insert(0, input_layer(image, format.shape))
         return image, means.ravel()[order].tolist(), scale
+
+
+def _fold(mixing: NDArray[Any], net: Any, weights: Weights, image: str) -> bool:
+    """Put `mixing` into the filters, if one plain convolution alone reads the image."""
+    readers = [layer for layer in net.layer if image in layer.bottom]
+    if len(readers) != 1 or readers[0].type != "Convolution":
+        return False
+    (layer,), settings = readers, readers[0].convolution_param
+    filters, *bias = weights.get(layer.name) or [np.zeros(0)]
+    shared = len(layer.bottom) > 1 or any(spec.name for spec in layer.param)
+    whole = settings.group == 1 and filters.shape[1:2] == mixing.shape[:1]
+    if shared or not whole:
+        return False
+    weights[layer.name] = [np.einsum("oi...,ij->oj...", filters, mixing), *bias]
+    return True
 
 
 def _uncropped_shape(format: ImageFormat) -> tuple[int, int, int]:
