@@ -134,6 +134,8 @@ def test_vectors_and_constants_beside_the_file(tmp_path, monkeypatch):
     assert (tmp_path / "out/model.onnx.data").stat().st_size > 4000
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     close(session.run(["feature"], {"vectors": vectors})[0], model.embed(vectors))
+    again = import_onnx(tmp_path / "out/model.onnx", tmp_path / "again")
+    close(again.embed(vectors), model.embed(vectors))
 
 
 def test_a_layer_without_operators_is_refused_by_name(data, tmp_path):

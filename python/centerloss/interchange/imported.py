@@ -78,7 +78,7 @@ class Imported:
             write_weights(run.model, weights)
             _with_history(run, owner, self.classes).save()
         held = ", ".join(f"{k} from {table.layer}" for k, table in self.tables.items())
-        log.info("%s: %s; %s", out, format, held or "no classes")
+        log.info("imported %s: %s; %s", files[0].name, format, held or "no classes")
         return Model(out)
 
     def _add_tables(self) -> dict[str, Table]:

@@ -87,7 +87,7 @@ def import_onnx(
             traced = trace(graph, _probe(source, format))
             net, weights = translate(traced, _IMAGE, list(tensors))
         except Untranslatable as error:
-            log.info("%s will run frozen: no layer can train its %s", path, error)
+            log.info("%s will run frozen: no layer can train its %s", path.name, error)
             net, weights = _frozen(source, format, tensors, Path(folder), str(error))
             scores = {}  # A quantized graph rounds them.
         checked = {"feature": tensors[_FEATURE], **scores}
