@@ -1,6 +1,6 @@
 """How well a run reads its test characters from simulated photos.
 
-    python examples/hccr/photos.py RUN test.gnt --count 1000 --seed 1
+    python examples/hccr/photos.py RUN test.gnt --count 250 --seed 1
 
 Each sample is laid on paper, at a random size and place, under uneven light and with
 grain and JPEG's loss. The rows of the table add one kind of clutter, and then a mix.
@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 import centerloss
+from centerloss.data.images import Record
 from centerloss.data.readers.gnt import read_records
+from centerloss.data.source import Source
 from centerloss.preparation import prepare_glyph
 
 CLUTTER = ("shadow", "desk", "rules", "specks")
@@ -116,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("gnt", type=Path)
-    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--count", type=int, default=250)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     model, random = centerloss.Model(options.run), np.random.default_rng(options.seed)
@@ -127,7 +129,8 @@ def main() -> None:
     ]
 
     def is_read(image: NDArray[np.uint8], character: str) -> bool:
-        return model.predict(image)[0][0].name == character
+        """A record is only resized, as in training, and not searched again."""
+        return model.predict(Source.of_images([Record(image)]))[0][0].name == character
 
     clean = np.mean([is_read(sample, character) for character, sample in records])
     print(f"The samples themselves: {clean:.1%} right")
@@ -139,12 +142,12 @@ def main() -> None:
             photo, box = photograph(sample, mix if kind == "mixed" else [kind], random)
             picture = Image.open(io.BytesIO(photo))
             try:
-                found, _ = prepare_glyph.isolate(picture, model.run.format.ink)
+                found, strokes = prepare_glyph.isolate(picture, model.run.format.ink)
             except ValueError:
                 refused += 1
                 continue
             wrong += overlap(np.array(found), box) < 0.7
-            right += is_read(np.asarray(picture), character)
+            right += is_read(np.asarray(strokes), character)
         shares = np.array([right, refused, wrong]) / len(records)
         print("{:8}{:8.1%}{:9.1%}{:17.1%}".format(kind, *shares), flush=True)
 
