@@ -33,6 +33,10 @@ struct DropoutMask {
   }
 };
 
+/// Sets each span's `to` to zero, on all the threads.
+template <typename T>
+void ClearOnCpu(const std::vector<Span<T>>& spans);
+
 /// A span with no `from` is set to zero.
 template <typename T>
 void CopyOnGpu(const std::vector<Span<T>>& spans);

@@ -1,6 +1,7 @@
 #include <omp.h>
 
 #include "kernels/parallel.hpp"
+#include "kernels/step_kernels.hpp"
 #include "kernels/update_rule.hpp"
 
 namespace kernels {
@@ -27,5 +28,20 @@ void UpdateOnCpu(const std::vector<DenseUpdate>& updates) {
     }
   });
 }
+
+template <typename T>
+void ClearOnCpu(const std::vector<Span<T>>& spans) {
+  int64_t total = 0;
+  for (const Span<T>& span : spans) total += span.count;
+  const int shares = omp_get_max_threads();
+  ParallelFor(shares, total, [&](int64_t i) {
+    for (const Span<T>& span : spans) {
+      std::fill(span.to + span.count * i / shares,
+                span.to + span.count * (i + 1) / shares, T{});
+    }
+  });
+}
+template void ClearOnCpu(const std::vector<Span<float>>&);
+template void ClearOnCpu(const std::vector<Span<double>>&);
 
 }  // namespace kernels

@@ -38,7 +38,9 @@ KERNELS_SIMD_CLONES void SpreadMap(const ChannelMap map, int channels,
   }
 }
 
-KERNELS_SIMD_CLONES void AddLanes(int size, const float* lanes, double* sums) {
+template <typename T>
+KERNELS_SIMD_CLONES void AddLanes(int size, const T* lanes, double* sums) {
+#pragma omp simd
   for (int j = 0; j < size; ++j) sums[j] += lanes[j];
 }
 
@@ -78,13 +80,17 @@ class Sweep {
   std::vector<double> Sum(const Body& body) const {
     constexpr int64_t kLinesInFloats = 128;
     const int size = kSums * width_;
-    std::vector<double> parts(int64_t{shares_} * size);
+    // Each share has lanes of doubles, and after them lanes of floats.
     thread_local Scratch scratch;
-    const auto floats =
-        scratch.Arrays(std::vector(shares_, sizeof(float) * size + 1024));
+    const auto parts = scratch.Arrays(
+        std::vector(shares_, (sizeof(double) + sizeof(float)) * size + 1024));
+    const auto doubles = [&](int i) {
+      return reinterpret_cast<double*>(parts[i]);
+    };
     ParallelFor(shares_, count_, [&](int64_t i) {
       const Lines share = Share(i);
-      float* own = floats[i];
+      float* own = parts[i] + 2 * size;
+      std::fill_n(doubles(i), size, 0.0);
       const int64_t step = kLinesInFloats * width_;
       // From the end, which the pass before has left in the cache. The pass
       // after then finds the start there.
@@ -94,15 +100,19 @@ class Sweep {
         body(Lines{type_, at, std::min(at + step, share.end), width_, lanes,
                    activation_},
              Sums{own, own + width_, own + 2 * width_});
-        AddLanes(size, own, &parts[i * size]);
+        AddLanes(size, own, doubles(i));
+      }
+      for (double* line = doubles(i); line < doubles(i) + size;
+           line += width_) {
+        for (int j = channels_; j < width_; j += channels_) {
+          AddLanes(channels_, line + j, line);
+        }
       }
     });
     std::vector<double> totals(kSums * channels_);
-    for (int64_t line = 0; line < shares_ * kSums; ++line) {
-      double* total = &totals[line % kSums * channels_];
-      for (int j = 0; j < width_; j += channels_) {
-        const double* part = &parts[line * width_ + j];
-        for (int c = 0; c < channels_; ++c) total[c] += part[c];
+    for (int i = 0; i < shares_; ++i) {
+      for (int k = 0; k < kSums; ++k) {
+        AddLanes(channels_, doubles(i) + k * width_, &totals[k * channels_]);
       }
     }
     return totals;
