@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(caffe-center-loss VERSION 0.2.0 LANGUAGES C CXX)
+project(caffe-center-loss VERSION 0.3.0 LANGUAGES C CXX)
 
 set(CAFFE_GPU AUTO CACHE STRING "ON, OFF, or AUTO: on with a card and an nvcc that suits it")
 option(CAFFE_PYTHON "Build pycaffe where pybind11 is found" ON)
