@@ -70,6 +70,7 @@ def contenders(options: argparse.Namespace) -> list[Contender]:
     found = [*ours, *theirs, Contender("PyTorch", channels_last=False)]
     if options.all:
         found.append(Contender("Ours, every blob kept", "DEFAULT", False))
+        found += [Contender("Ours, on oneDNN", "ONEDNN")] * (not options.gpu)
         found.append(Contender("Caffe's own layers", "CAFFE"))
     if options.gpu or caffe._caffe.has_bfloat16():
         found += [
@@ -264,7 +265,9 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """With the options that choose the contenders and the turns."""
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument(
-        "--all", action="store_true", help="also with every blob kept, and no engines"
+        "--all",
+        action="store_true",
+        help="also with every blob kept, on oneDNN's convolutions, and with no engine",
     )
     parser.add_argument(
         "--compile", action="store_true", help="also torch.compile, in minutes a net"

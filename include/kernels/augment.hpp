@@ -6,7 +6,7 @@
 
 namespace kernels {
 
-/// Turns a record's planes into a row of a batch. docs/batches.md gives the
+/// Turns a record's planes into a row of a batch. docs/caffe.md gives the
 /// range of each change; they apply in the order of the members.
 struct Augmenter {
   int channels, height, width;

@@ -1,4 +1,4 @@
-"""Files written for other forks of Caffe; docs/migrating.md has the table."""
+"""Files written for other forks of Caffe; docs/forks.md has the table."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The sampled classifier of docs/many-classes.md."""
+"""The sampled classifier of docs/losses.md."""
 
 import shutil
 import sys

@@ -9,7 +9,7 @@
 namespace caffe {
 
 /// What a CenterLoss layer's parameter means, whichever fork it was written
-/// for. docs/migrating.md has the table.
+/// for. docs/forks.md has the table.
 struct CenterLossSettings {
   /// Throws if the settings are out of range or contradict each other.
   static CenterLossSettings From(const LayerParameter& layer);
