@@ -97,7 +97,8 @@ def _decode_all(
     groups: Iterator[list[AnyImage]], format: ImageFormat, workers: int | None
 ) -> Iterator[_Decoded]:
     # OpenCV finds faces on threads of its own, which a fork would lose.
-    alone = workers == 1 or multiprocessing.current_process().daemon or format.detector
+    alone = workers == 1 or format.fit == "face"
+    alone |= multiprocessing.current_process().daemon
     began, decoding = time.perf_counter(), 0.0
     for group in groups:
         before = time.perf_counter()

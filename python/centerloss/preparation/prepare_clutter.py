@@ -138,7 +138,8 @@ def _darkness(pixels: Levels, paper: Levels, smooth: Levels) -> Darkness:
     grain = min(np.median((paper - smooth)[::4, ::4]), 24)
     # The texture of a dark desk counts for less than ink does.
     level = np.maximum(paper, int(paper.max()) // 2 + 1)
-    return (paper.astype(np.float32) - pixels - np.float32(grain)) / level
+    below = paper.astype(np.float32) - pixels - np.float32(grain)
+    return np.asarray(below / level, np.float32)
 
 
 def _shadow_tips(marked: Mask, smooth: Levels, paper: Levels, width: float) -> Mask:
@@ -239,11 +240,11 @@ def _dilated(values: NDArray[Any], window: int) -> NDArray[Any]:
 
 
 def _eroded(levels: Levels, window: int) -> Levels:
-    return 255 - _dilated(255 - levels, window)
+    return ~_dilated(~levels, window)
 
 
 def _outline(mask: Mask) -> Mask:
-    return mask & _dilated(~mask, 3)
+    return np.asarray(mask & _dilated(~mask, 3))
 
 
 def _runs(mask: Mask) -> tuple[Numbers, Numbers, Numbers]:
@@ -286,4 +287,4 @@ def _means(labels: Numbers, mask: Mask, values: NDArray[Any]) -> NDArray[np.floa
     sums, sizes = (
         np.bincount(labels[mask], v, count)[1:] for v in (values[mask], None)
     )
-    return sums / sizes.clip(1)
+    return np.asarray(sums / sizes.clip(1))
