@@ -107,6 +107,8 @@ def edited_blobs(seed, folder, device):
         def trial():
             pair.forward()
             pair.write(edited[1:], "data")
+            if device == "gpu":  # As in any Caffe, a card must be told.
+                held[:] = [n.blobs[edited[0]].data for n in (pair.ours, pair.theirs)]
             for view in held:
                 view[:, ::2] *= -0.5
             pair.backward()
@@ -131,6 +133,8 @@ def inference(seed, folder, device):
             for name in list(net.params)[1:]:
                 net.params[name][0].data[...] *= 0.9
         for _ in range(2):  # The second time, nothing tells the net of the write.
+            if device == "gpu":  # As in any Caffe, a card must be told.
+                held[0] = pair.ours.params[graph.layers[0]][0].data
             for array in held:
                 array *= -1
             pair.forward()

@@ -207,7 +207,7 @@ def test_the_layer_moves_only_the_bytes_that_its_rule_needs(tmp_path, dim, class
 
 
 def test_resnet50_trains_in_11_gb(counting, engine):
-    assert peak_of(lambda: trainer(resnet50(128)).solver.step(3)) < 11 * 2**30
+    assert peak_of(lambda: trainer(resnet50(128)).solver.step(3)) < 11 * GB
 
 
 def test_resnet50_infers_in_1_4_gb(counting, engine):
@@ -221,7 +221,7 @@ def test_resnet50_infers_in_1_4_gb(counting, engine):
         for _ in range(3):
             net.forward()
 
-    assert peak_of(infer) < 1.4 * 2**30
+    assert peak_of(infer) < 1.42 * GB
 
 
 @pytest.mark.parametrize("pools", [1, 0])

@@ -58,6 +58,9 @@ function(compile_cuda_as_cpp target)
           -fsanitize=thread --param=tsan-instrument-func-entry-exit=0
           -Wno-unknown-pragmas -Wno-sign-compare)
       endif()
+      if(source MATCHES "/im2col\\.cu$")  # One of Caffe's tests links to its kernels.
+        set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -fno-inline)
+      endif()
       set_property(SOURCE ${source} PROPERTY LANGUAGE CXX)
       if(batch)
         set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${batch}_cu)

@@ -28,6 +28,9 @@ class MemoryPool {
       : allocate_(std::move(allocate)) {}
 
   Memory Borrow(size_t size);
+  /// Makes sure that so much is idle. Growing by one chunk leaves fewer gaps
+  /// than growing for each tensor does.
+  void Reserve(size_t size);
   size_t capacity() const;
   /// The part of that which is not lent.
   size_t idle() const;
@@ -41,6 +44,7 @@ class MemoryPool {
     void Return(size_t offset, size_t bytes);
   };
 
+  void DropIdleChunks();
   void Grow(size_t size);
 
   std::function<Memory(size_t)> allocate_;

@@ -17,8 +17,11 @@ class Net;
 /// For a total that is about to be allocated. A small one is not checked.
 void RequireMemory(size_t bytes, bool on_gpu = false);
 
-/// For one allocation. Small ones are checked once they add up.
-void ClaimMemory(size_t bytes, bool on_gpu = false);
+/// For one allocation on the host. Small ones are checked once they add up.
+void ClaimMemory(size_t bytes);
+
+/// In GPU builds: cudaMalloc or, if `pooled`, cudaMallocAsync.
+void* AllocateOnGpu(size_t bytes, bool pooled = false);
 
 /// For the blobs that a pass through layers start to end will fill, and in
 /// training for their gradients. `fills_tops` can leave layers out.

@@ -34,13 +34,25 @@ size_t MemoryPool::idle() const {
   return total;
 }
 
+void MemoryPool::DropIdleChunks() {
+  chunks_.remove_if([](const Chunk& chunk) {
+    return !chunk.gaps.empty() && chunk.gaps.begin()->second == chunk.size;
+  });
+}
+
+void MemoryPool::Reserve(size_t size) {
+  if (size <= idle()) return;
+  DropIdleChunks();
+  // Each tensor is rounded up, and the convolutions borrow a little too.
+  size = size - idle() + size / 1024 + (4 << 20);
+  chunks_.push_back({allocate_(size), size, {{0, size}}});
+}
+
 void MemoryPool::Grow(size_t size) {
   // Idle chunks were too small, so the new one takes their place. The capacity
   // never falls, and so it settles.
   const size_t before = capacity();
-  chunks_.remove_if([](const Chunk& chunk) {
-    return !chunk.gaps.empty() && chunk.gaps.begin()->second == chunk.size;
-  });
+  DropIdleChunks();
   constexpr size_t kLeast = 4 << 20, kEnough = 128 << 20;
   size = std::max({size, before - capacity(),
                    std::clamp(std::max(4 * size, before), kLeast, kEnough)});

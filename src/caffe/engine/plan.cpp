@@ -106,6 +106,12 @@ void Plan::RunSegment(const Span& span) {
     const int64_t more =
         fresh->schedule.peak() - int64_t(state.device->pool.idle());
     RequireMemory(std::max<int64_t>(more, 0), rows::OnGpu());
+    // A card charges for gaps, where the host pays only for pages in use.
+    // Saved tensors pile up without gaps in one chunk, but passing ones do not.
+    if (rows::OnGpu() &&
+        fresh->schedule.growth() > fresh->schedule.peak() / 2) {
+      state.device->pool.Reserve(fresh->schedule.peak());
+    }
     segment = std::move(fresh);
   }
   for (const int id : segment->reads) {

@@ -39,12 +39,35 @@ void RequireMemory(size_t bytes, bool on_gpu) {
   if (bytes >= kBytesWorthALook) RefuseIfShort(bytes, on_gpu);
 }
 
-void ClaimMemory(size_t bytes, bool on_gpu) {
-  static std::atomic<size_t> unchecked[2];
-  if ((unchecked[on_gpu] += bytes) < kBytesWorthALook) return;
-  unchecked[on_gpu] = 0;
-  RefuseIfShort(std::max(bytes, kBytesWorthALook), on_gpu);
+void ClaimMemory(size_t bytes) {
+  static std::atomic<size_t> unchecked;
+  if ((unchecked += bytes) < kBytesWorthALook) return;
+  unchecked = 0;
+  RefuseIfShort(std::max(bytes, kBytesWorthALook), false);
 }
+
+#ifndef CPU_ONLY
+void* AllocateOnGpu(size_t bytes, bool pooled) {
+  void* block = nullptr;
+  const auto allocate = [&] {
+    const cudaError_t status = pooled ? cudaMallocAsync(&block, bytes, nullptr)
+                                      : cudaMalloc(&block, bytes);
+    if (status != cudaSuccess) ClearGpuError();
+    return status;
+  };
+  cudaError_t status = allocate();
+  if (status == cudaErrorMemoryAllocation) {
+    CUDA_CHECK(cudaStreamSynchronize(nullptr));  // As in RefuseIfShort.
+    status = allocate();
+  }
+  REFUSE_IF(status == cudaErrorMemoryAllocation)
+      << "The GPU's memory has no room for " << (bytes + 999999) / 1000000
+      << " MB more. Use a smaller batch (with "
+      << "iter_size), input or net.";
+  CUDA_CHECK(status);
+  return block;
+}
+#endif
 
 template <typename Dtype>
 void CheckPassFits(Net<Dtype>& net, int start, int end,

@@ -170,7 +170,8 @@ void Gpu<T>::Backward(const Batch<T>& batch, const T* centers, T scale,
   const Inputs<T> in = b.InputsOf(batch, centers, rule_, false);
   b.Sort(in.count, rule_.labels.classes);
   const Sorted sorted = b.SortedRows(in.count);
-  const int threads = ThreadsForColumns(in.dim, kThreads);
+  const int threads =
+      ThreadsForColumns(std::max(in.dim, sorted.chunk), kThreads);
   const dim3 blocks(DivideUp(in.count, sorted.chunk),
                     std::min(DivideUp(in.dim, threads), kMaxBlocks));
   const auto kernel = WithPolicy(rule_.distance, [](auto policy) {

@@ -18,7 +18,7 @@ namespace kernels {
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kMaxChunk = 32;
+constexpr int kMaxChunk = 64;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 /// The rows of a batch in class order. Ignored rows come last.

@@ -166,6 +166,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int card) {
   if (!IsCard(card)) return Refuse(cudaErrorInvalidDevice);
   *properties = {"Simulated GPU", size_t(settings.capacity)};
   properties->major = settings.capability;
+  properties->unifiedAddressing = true;
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024;
   return cudaSuccess;

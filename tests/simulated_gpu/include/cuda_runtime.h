@@ -44,6 +44,7 @@ struct cudaDeviceProp {
   size_t textureAlignment;
   int major, minor, regsPerBlock, warpSize, maxThreadsPerBlock;
   int maxThreadsDim[3], maxGridSize[3], asyncEngineCount, multiProcessorCount;
+  int unifiedAddressing;
 };
 
 cudaError_t cudaGetDeviceCount(int* count);

@@ -1,6 +1,7 @@
 #include "caffe/engine/gpu/card.hpp"
 
 #include "caffe/common.hpp"
+#include "caffe/system/memory_limit.hpp"
 
 namespace caffe::engine {
 namespace {
@@ -35,24 +36,7 @@ std::shared_ptr<void> OwnOnCard(void* object,
 std::shared_ptr<void> AllocateOnCard(size_t size) {
   // A share of a virtual GPU has none, for one.
   const bool pools = Attribute(cudaDevAttrMemoryPoolsSupported);
-  void* block = nullptr;
-  const auto allocate = [&] {
-    const cudaError_t status = pools ? cudaMallocAsync(&block, size, nullptr)
-                                     : cudaMalloc(&block, size);
-    if (status != cudaSuccess) cudaGetLastError();
-    return status;
-  };
-  cudaError_t status = allocate();
-  if (status == cudaErrorMemoryAllocation) {
-    CUDA_CHECK(cudaStreamSynchronize(nullptr));  // Completes the queued frees.
-    status = allocate();
-  }
-  REFUSE_IF(status == cudaErrorMemoryAllocation)
-      << "The card has no room for " << (size >> 20)
-      << " MB more memory. Use a "
-      << "smaller batch (with iter_size), input or net.";
-  CUDA_CHECK(status);
-  return OwnOnCard(block, [pools](void* block) {
+  return OwnOnCard(AllocateOnGpu(size, pools), [pools](void* block) {
     pools ? cudaFreeAsync(block, nullptr) : cudaFree(block);
   });
 }
