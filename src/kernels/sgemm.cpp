@@ -18,10 +18,11 @@ void Sgemm(bool flip_a, bool flip_b, int m, int n, int k, const float* a,
                    c + row * n + column, n),
         "oneDNN could not multiply two matrices");
   };
-  // oneDNN's own split has each thread pack all of a factor that may be large.
-  constexpr int kUnit = 16, kLeastShare = 128;
+  // oneDNN's own split has each thread pack all of a factor that may be large,
+  // and spin at barriers.
+  constexpr int kUnit = 16, kLong = 256;
   const int longer = std::max(m, n);
-  if (longer < kLeastShare * omp_get_max_threads() && m > 1)
+  if (longer < std::max(kLong, kUnit * omp_get_max_threads()) && m > 1)
     return multiply(0, m, 0, n);
   // Reading a weight takes as long as several products with it.
   const int64_t products = std::max<int64_t>(m, 8) * n * k;
