@@ -12,7 +12,7 @@ from PIL import Image
 from samples import encoded, pattern
 
 import centerloss
-from centerloss import Error
+from centerloss import Error, preparation
 from centerloss.data.batches import read_batches, read_pixels
 from centerloss.data.images import ImageFormat
 from centerloss.data.opening import open_images
@@ -226,7 +226,7 @@ def test_an_unreadable_image_costs_its_batch_nothing_else(tmp_path):
     assert "absent.png: No such file" in batch.unreadable[1]
 
 
-def test_the_file_stands_alone_and_gives_the_stored_pixels_for_each_fit(tmp_path):
+def test_the_files_stand_alone_and_give_the_stored_pixels_for_each_fit(tmp_path):
     sheet = np.full((90, 70, 3), 220, np.uint8)
     sheet[20:60, 30:34] = sheet[40:44, 15:55] = (30, 20, 90)
     (tmp_path / "in/a").mkdir(parents=True)
@@ -238,7 +238,8 @@ def test_the_file_stands_alone_and_gives_the_stored_pixels_for_each_fit(tmp_path
         (tmp_path / f"{fit}.json").write_text(json.dumps({"format": asdict(format)}))
         pixels = read_pixels(data["all"].source(), [0], format)
         stored[fit] = pixels[:, ::-1].transpose(0, 2, 3, 1).tolist()
-    shutil.copy(prepare.__file__, tmp_path)
+    for file in preparation.FILES:
+        shutil.copy(file, tmp_path)
     script = """if True:
         import json, sys
         sys.modules["centerloss"] = sys.modules["caffe"] = None
