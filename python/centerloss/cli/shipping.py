@@ -28,7 +28,12 @@ def _mean(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option(
     "--token", type=click.IntRange(0), help="Which of a transformer's tokens to take."
 )
-@click.option("--size", type=options.parse_size, metavar="N|WxH", help="In pixels.")
+@click.option(
+    "--size",
+    type=options.parse_size,
+    metavar="N|WxH",
+    help="The size that the net takes, in place of the model's own.",
+)
 @click.option(
     "--resize",
     type=options.parse_size,

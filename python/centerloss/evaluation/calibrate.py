@@ -101,7 +101,7 @@ def _for_pairs(
             f"{len(labels):,} images of {len(np.unique(labels)):,} classes that were "
             "not trained on. Calibrate on more classes, or use --threshold"
         )
-    calibration.note_if_unsupported(far, lowest, labels, source.name)
+    calibration.note_if_unsupported(far, lowest, labels, source.name, "pairs")
     roc = all_pairs(found.features, labels).roc
     point = roc.point(calibration.rate_to_allow(far, lowest))
     order = np.random.default_rng(0).permutation(len(found))

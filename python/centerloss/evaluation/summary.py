@@ -146,7 +146,10 @@ def _notes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         "an unknown number" if count is None else f"{count:,}"
         for count in map(metrics["trained_on"].get, ("images", "classes"))
     )
-    yield "trained on", f"{images} of these images, and {classes} of their classes"
+    line = f"{images} of these images, and {classes} of their classes"
+    if None in metrics["trained_on"].values():
+        line += "; weights from elsewhere do not record what they were trained on"
+    yield "trained on", line
 
 
 def field(text: str) -> str:

@@ -107,11 +107,14 @@ def rate_to_allow(far: float, lowest: float) -> float:
     return far if far == 1 else max(far - lowest, 0)
 
 
-def note_if_unsupported(far: float, lowest: float, labels: Labels, name: str) -> None:
+def note_if_unsupported(
+    far: float, lowest: float, labels: Labels, name: str, use: str
+) -> None:
     if not supports(far, lowest):
         log.warning(
             "%s has %s images of %s classes, too few to promise a false accept rate of "
-            "%g. The threshold is the strictest that they give, which supports a rate "
-            "of %.2g. For a lower one, calibrate on more classes",
-            *(name, f"{len(labels):,}", f"{len(np.unique(labels)):,}", far, lowest),
+            "%g for %s. The threshold is the strictest that they give, which supports "
+            "a rate of %.2g. For a lower one, calibrate on more classes",
+            *(name, f"{len(labels):,}", f"{len(np.unique(labels)):,}"),
+            *(far, use, lowest),
         )

@@ -258,7 +258,9 @@ class Gallery:
         elif far != 1:
             held, far = self._calibration(), far or FAR
             promised, name = self.promised_far(far), held.computed_on["data"]
-            calibration.note_if_unsupported(far, promised, held.labels, name)
+            calibration.note_if_unsupported(
+                far, promised, held.labels, name, "a gallery"
+            )
             log.info(
                 "%s, which at most %.3g%% of strangers exceed in this gallery",
                 *(rule_text("similarity", limit), 100 * promised),

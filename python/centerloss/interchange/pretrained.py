@@ -32,8 +32,8 @@ def as_run(
             return import_onnx(path, folder).run.path
         except Error as error:
             raise Error(
-                f"{error}. Give options to `centerloss import {weights} RUN`, and then "
-                "train with `--weights RUN`"
+                f"{error}. Such options belong to `centerloss import {weights} RUN`; "
+                "run that first, and then train with `--weights RUN`"
             ) from error
     if backbone is None and is_timm(weights):
         if format.is_vector:

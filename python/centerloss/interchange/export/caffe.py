@@ -22,7 +22,7 @@ def write_caffe(model: Model, shapes: Shapes, folder: Path) -> None:
     except NotStock as error:
         (layer,) = error.args
         log.info(
-            "no Caffe files are written: Caffe 1.0 cannot compute layer %s (%s)",
+            "only the Caffe files are left out: Caffe 1.0 cannot compute layer %s (%s)",
             *(layer.name, layer.type),
         )
         return
