@@ -5,10 +5,10 @@
 #include <type_traits>
 
 #include "kernels/center_loss/rule.hpp"
+#include "kernels/update_rule.hpp"
 
 #ifndef __CUDACC__
 #include "kernels/exp.hpp"
-#include "kernels/update_rule.hpp"
 #endif
 
 // The row kernels (rows.hpp) of classifier_layer.hpp and sampled_rows.hpp.

@@ -94,7 +94,7 @@ def block(text, lines):
 
 
 def report(checks, seconds, simulated):
-    """Yields the report's sections, and whether each is a failure."""
+    """Yields the report's sections, and whether each failed or is unfinished."""
     if simulated:
         title = "# GPU report: a SIMULATED card, which shows nothing of a real one"
         yield title, False
@@ -115,7 +115,7 @@ def report(checks, seconds, simulated):
             took = "" if simulated else f", {time.monotonic() - start:.0f} s"
             shown = block(output, check.lines if status == 0 else 60)
             rerun = "" if status == 0 else f"`{check.command}`\n\n"
-            yield f"## {check.name}: {verdict}{took}\n\n{rerun}{shown}", bool(status)
+            yield f"## {check.name}: {verdict}{took}\n\n{rerun}{shown}", status != 0
 
 
 def main():
