@@ -175,7 +175,7 @@ $(TOOLS): | usable packages-build
 .venv/installed-test-$(CAFFE_GPU): | packages-test
 .venv/installed-examples-$(CAFFE_GPU) .venv/installed-test-$(CAFFE_GPU): \
   .venv/installed-%-$(CAFFE_GPU): $(TOOLS) $(if $(CUDA),.venv/nvidia-$(CUDA)) $(SOURCES)
-	@echo "Building Caffe (GPU: $(CAFFE_GPU)). The first time takes a few minutes."
+	@echo "Building Caffe (GPU: $(CAFFE_GPU)). The first time takes five to ten minutes on two cores."
 	rm -f .venv/installed-*
 	$(PIP_INSTALL) -r packages/tools.txt
 	$(PIP_INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) ".[$*]"

@@ -149,11 +149,15 @@ class RandomGraph(Net):
         groups = 1 if channels % groups or outputs % groups else groups
         kernel, dilation = draw.choice([1, 3, 3, 5]), draw.choice([1, 1, 1, 2])
         key = f"w{outputs}_{channels // groups}_{kernel}"
-        std = (kernel**2 * channels / groups) ** -0.5
+        filler = FILLER % (kernel**2 * channels / groups) ** -0.5
+        if kernel == 1 and groups == channels:
+            # A lone weight near 0 leaves less beside the bias than bfloat16 can hold,
+            # and a BatchNorm then magnifies what is left.
+            filler = '{ type: "uniform" min: 0.5 max: 1.5 }'
         settings = f"""convolution_param {{ num_output: {outputs} group: {groups}
             kernel_size: {kernel} pad: {kernel // 2 * dilation} stride: {stride}
             dilation: {dilation} bias_term: {draw.randint(0, 1)}
-            weight_filler {FILLER % std} bias_filler {FILLER % 0.5} }} """
+            weight_filler {filler} bias_filler {FILLER % 0.5} }} """
         settings += draw.choice(["", f'param {{ name: "{key}" }}'])
         size = (outputs, (side - 1) // stride + 1)
         return self.add("Convolution", [bottom], settings, size)
