@@ -57,6 +57,10 @@ def shared_memory(seed, folder, device):
     settings = bfloat + " debug_info: true" * (seed % 8 == 2)
     with pair_of(graph, seed, folder, settings=settings, device=device) as pair:
         keep = random.Random(seed).sample(list(pair.ours.blobs), 2)
+        # In Caffe a Flatten's top is its bottom's array, which in-place layers change.
+        for layer, tops in pair.ours.top_names.items():
+            if layer.startswith("Flatten") and tops[0] in keep:
+                keep += pair.ours.bottom_names[layer]
         pair.ours.share_memory(keep)
         if seed % 8 == 4:  # As `caffe time` and NCCL have.
             pair.ours.after_forward(lambda layer: None)
