@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ settings.load_profile("seeded")
 caffe.log_to_file(os.devnull)
 # Full single precision in cuDNN, so that a card is held to the CPU's tolerances.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+# A shell's background job ignores SIGINT, so a test of Ctrl-C would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):

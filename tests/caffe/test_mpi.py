@@ -158,14 +158,15 @@ class Slow(caffe.Layer):
 
 
 @pytest.mark.parametrize(
-    ("target", "number", "pause", "iteration"),
+    ("target", "number", "pause"),
     [
-        ("mpirun", signal.SIGINT, 60, 3),  # The step outlasts mpirun's patience.
-        ("mpirun", signal.SIGTERM, 60, 3),
-        ("rank", signal.SIGTERM, 1.5, 4),
+        ("mpirun", signal.SIGINT, 60),  # The step outlasts mpirun's patience.
+        ("mpirun", signal.SIGTERM, 60),
+        ("rank", signal.SIGTERM, 1.5),  # The ranks drop the step when they next meet.
     ],
 )
-def test_a_signal_leaves_a_whole_snapshot(tmp_path, target, number, pause, iteration):
+def test_a_signal_leaves_a_whole_snapshot(tmp_path, target, number, pause):
+    iteration = 3  # The signal comes during the fourth step.
     (tmp_path / "slow.py").write_text(SLOW)
     db = write_lmdb(tmp_path / "db", *random_batch(0, 50))
     slow = f"""layer {{ name: "slow" type: "Python" bottom: "center" python_param {{
