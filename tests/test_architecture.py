@@ -4,15 +4,12 @@ examples work."""
 import ast
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from rig import run
-
-import centerloss
-from centerloss import backbones, objectives
-from centerloss.data import readers
 
 PROJECT = Path(__file__).parents[1]
 PAGE = (PROJECT / "docs/architecture.md").read_text()
@@ -89,28 +86,35 @@ def example(heading):
     return re.search(r"```\w+\n(.*?)```", PAGE.split(f"### {heading}\n")[1], re.S)[1]
 
 
-def test_the_examples_of_a_loss_a_backbone_and_a_reader(tmp_path, monkeypatch):
-    names = {}
-    for heading in "A loss", "A backbone", "A reader":
-        exec(example(heading), names)
-    monkeypatch.setattr(objectives, "ALL", [*objectives.ALL, names["Hinge"]])
-    monkeypatch.setitem(backbones.ALL, "tiny", names["Tiny"]())
-    monkeypatch.setattr(readers, "READERS", (*readers.READERS, names["reader"]))
+# In a process of its own, since the options are listed when they are first imported.
+ADD_AND_TRAIN = """
+import centerloss
+from centerloss import backbones, objectives
+from centerloss.data import readers
+
+objectives.ALL = [*objectives.ALL, Hinge]
+backbones.ALL["tiny"] = Tiny()
+readers.READERS = (*readers.READERS, reader)
+centerloss.convert("a.digits", "data")
+loss = "hinge:weight=0.5+center"
+centerloss.train("data", "run", backbone="tiny", loss=loss, steps=60, batch_size=8)
+greys = [np.full((8, 8), grey, "u1") for grey in (40, 220, 20)]
+np.save("features.npy", centerloss.Model("run").embed(greys))
+"""
+
+
+def test_the_examples_of_a_loss_a_backbone_and_a_reader(tmp_path):
     rng = np.random.default_rng(0)
     lines = [
         " ".join([name, *map(str, rng.integers(low, low + 60, 64))])
         for name, low in [("dark", 0), ("light", 190)] * 20
     ]
     (tmp_path / "a.digits").write_text("\n".join(lines))
-    centerloss.convert(tmp_path / "a.digits", tmp_path / "data")
-    settings = {"backbone": "tiny", "loss": "hinge:weight=0.5+center", "steps": 60}
-    model = centerloss.train(
-        tmp_path / "data", tmp_path / "run", batch_size=8, **settings
-    )
+    examples = "".join(map(example, ["A loss", "A backbone", "A reader"]))
+    result = run(sys.executable, "-c", examples + ADD_AND_TRAIN, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
     assert "HingeLoss" in (tmp_path / "run/train.prototxt").read_text()
-    dark, light, darker = model.embed(
-        [np.full((8, 8), grey, "u1") for grey in (40, 220, 20)]
-    )
+    dark, light, darker = np.load(tmp_path / "features.npy")
     assert np.linalg.norm(dark - darker) < np.linalg.norm(dark - light)
 
 
