@@ -25,7 +25,7 @@ float* InputValues(py::array& array, const char* name,
   REFUSE_IF(!py::isinstance<Expected>(array))
       << "The " << name << " must be C-contiguous float32. Pass "
       << "numpy.ascontiguousarray(" << name << ", 'float32').";
-  const py::tuple expected(py::cast(shape));
+  const py::object expected = py::tuple(py::cast(shape));
   REFUSE_IF(!expected.equal(array.attr("shape")))
       << "The " << name << " must have shape " << string(py::str(expected))
       << ", not " << string(py::str(array.attr("shape"))) << ".";
