@@ -1,6 +1,6 @@
 #include <omp.h>
 
-#include "kernels/parallel.hpp"
+#include "kernels/shares.hpp"
 #include "kernels/step_kernels.hpp"
 #include "kernels/update_rule.hpp"
 
@@ -16,29 +16,31 @@ KERNELS_SIMD_CLONES __attribute__((flatten)) void UpdateRange(
                });
 }
 
-void UpdateOnCpu(const std::vector<DenseUpdate>& updates) {
+/// Calls body(array, first, end) for each thread's share of each array. The
+/// threads meet once, not once for each array.
+template <typename Array, typename Body>
+void ShareEach(const std::vector<Array>& arrays, const Body& body) {
   int64_t total = 0;
-  for (const DenseUpdate& update : updates) total += update.count;
-  // The threads meet once, not once for each parameter.
+  for (const Array& array : arrays) total += array.count;
   const int shares = omp_get_max_threads();
-  ParallelFor(shares, total, [&](int64_t i) {
-    for (const DenseUpdate& update : updates) {
-      UpdateRange(update, update.count * i / shares,
-                  update.count * (i + 1) / shares);
+  ParallelFor(shares, total, [&](int i) {
+    for (const Array& array : arrays) {
+      body(array, ShareStart(array.count, shares, i),
+           ShareStart(array.count, shares, i + 1));
     }
+  });
+}
+
+void UpdateOnCpu(const std::vector<DenseUpdate>& updates) {
+  ShareEach(updates, [](const DenseUpdate& update, int64_t first, int64_t end) {
+    UpdateRange(update, first, end);
   });
 }
 
 template <typename T>
 void ClearOnCpu(const std::vector<Span<T>>& spans) {
-  int64_t total = 0;
-  for (const Span<T>& span : spans) total += span.count;
-  const int shares = omp_get_max_threads();
-  ParallelFor(shares, total, [&](int64_t i) {
-    for (const Span<T>& span : spans) {
-      std::fill(span.to + span.count * i / shares,
-                span.to + span.count * (i + 1) / shares, T{});
-    }
+  ShareEach(spans, [](const Span<T>& span, int64_t first, int64_t end) {
+    std::fill(span.to + first, span.to + end, T{});
   });
 }
 template void ClearOnCpu(const std::vector<Span<float>>&);
